@@ -1,0 +1,1 @@
+"""Who may do what: keys, tokens, agents, granted tools, providers, usage and limits."""

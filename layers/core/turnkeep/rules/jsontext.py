@@ -1,0 +1,60 @@
+"""JSON as it is stored and sent: compact, unescaped, and exact on the way back."""
+
+import json
+import math
+from typing import Any
+
+from turnkeep.errors import InvalidRequest, TooLarge
+from turnkeep.rules import limits
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+_TOO_DEEP = f"is nested deeper than the limit of {limits.JSON_DEPTH} levels."
+
+
+def to_json(value: Any) -> str:
+    """Compact JSON. Escaping non-ASCII text would double the size of Chinese."""
+    return _ENCODER.encode(value)
+
+
+def parse_json(text: str | bytes, what: str = "The body") -> Any:
+    """Read a caller's JSON, refusing by name whatever could not be stored as it is."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise InvalidRequest(f"{what} {_TOO_DEEP}") from None
+    except ValueError as error:
+        raise InvalidRequest(f"{what} is not valid JSON: {error}.") from None
+    check_json(value, what)
+    return value
+
+
+def check_json(value: Any, what: str, depth: int = 1) -> None:
+    """Refuse a value that would not come back from JSON as it went in."""
+    if isinstance(value, str):
+        if not value.isascii() and well_formed(value) != value:
+            raise InvalidRequest(f"{what} holds a lone surrogate, which is not valid Unicode.")
+    elif isinstance(value, dict | list):
+        if depth > limits.JSON_DEPTH:
+            raise InvalidRequest(f"{what} {_TOO_DEEP}")
+        if isinstance(value, dict) and not all(isinstance(name, str) for name in value):
+            raise InvalidRequest(f"{what} has a key that is not a string.")
+        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+            check_json(child, what, depth + 1)
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise InvalidRequest(f"{what} holds {value}, which JSON cannot express.")
+    elif value is not None and not isinstance(value, int):
+        raise InvalidRequest(f"{what} holds a {type(value).__name__}, which is not JSON.")
+
+
+def check_size(value: Any, limit: int, param: str) -> None:
+    """Refuse a value that is not JSON, or is over `limit` bytes as JSON."""
+    check_json(value, f"`{param}`")
+    size = len(to_json(value).encode())
+    if size > limit:
+        raise TooLarge(f"`{param}` is {size:,} bytes; the limit is {limit:,}.", param=param)
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, for text that cannot be refused: a model's or a tool's."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,22 @@
+"""The stated limits."""
+
+KB = 1024
+MB = 1024 * KB
+
+REQUEST_BYTES = 4 * MB
+METADATA_BYTES = 16 * KB
+SETTINGS_BYTES = 256 * KB
+TOOL_RESULT_BYTES = 4 * MB
+JSON_DEPTH = 32
+TOOLS = 128
+CHAIN_STEPS = 20
+NAME_LENGTH = 128
+TITLE_LENGTH = 512
+PAGE_ITEMS = 1000
+QUEUED_TURNS = 1000
+
+# Lambda returns at most 6 MB, after escaping the body a second time, which can double it.
+PAGE_BYTES = 2 * MB
+
+# Images count few tokens for their size, so tokens alone would not bound a turn's memory.
+WINDOW_BYTES = 16 * MB

@@ -1,0 +1,1 @@
+"""Stores read and write conditionally. Rules about sessions live above them."""

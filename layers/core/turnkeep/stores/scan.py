@@ -1,0 +1,29 @@
+"""Reading past one page, on any store."""
+
+from collections.abc import Iterator
+
+from turnkeep.stores.protocol import LAST, Index, Item, Listed, Store
+
+_PAGE = 500
+
+
+def items_under(store: Store, partition: str, prefix: str = "") -> Iterator[Item]:
+    """Every item whose sort key starts with `prefix`, a page at a time."""
+    first = prefix
+    while True:
+        page = store.query(partition, first, prefix + LAST, limit=_PAGE)
+        yield from page.items
+        if not (page.more and page.items):
+            return
+        first = page.items[-1].key.sort + "\0"
+
+
+def entries_of(store: Store, index: Index, group: str) -> Iterator[Listed]:
+    """Every entry of one group of an index, a page at a time."""
+    after = None
+    while True:
+        entries = store.listing(index, group, limit=_PAGE, after=after)
+        yield from entries
+        if len(entries) < _PAGE:
+            return
+        after = entries[-1]

@@ -1,0 +1,1 @@
+"""Tools: plain functions and Lambdas that a model may call."""
