@@ -1,0 +1,59 @@
+"""A tenant's named settings."""
+
+import time
+from typing import NamedTuple
+
+from turnkeep.accounts.cache import Clock
+from turnkeep.accounts.records import Records, tenant_partition
+from turnkeep.rules.names import DEFAULT, check_name
+from turnkeep.rules.settings import Settings
+from turnkeep.stores.protocol import Store
+
+
+class AgentPage(NamedTuple):
+    """Agents by name. `next_cursor` is `None` on the last page."""
+
+    agents: dict[str, Settings]
+    next_cursor: str | None
+
+
+class Agents:
+    """Every tenant's agents. `default` always exists, with no settings until it is given some."""
+
+    def __init__(self, store: Store, clock: Clock = time.time) -> None:
+        self._records = Records(store, "agent/", Settings.parse, clock)
+        self._unset = Settings()
+
+    def get(self, tenant: str, name: str) -> Settings | None:
+        """An agent's settings, at most a few seconds old."""
+        always = check_name(name, "agent") == DEFAULT
+        found = self._records.get(tenant_partition(tenant), name, cache_misses=always)
+        return self._unset if always and found is None else found
+
+    def cached(self, tenant: str, name: str) -> bool:
+        """Whether `get` would answer without a read."""
+        return self._records.cached(tenant_partition(tenant), name)
+
+    def put(self, tenant: str, name: str, settings: Settings) -> None:
+        """Create or replace an agent."""
+        settings.check_size()
+        self._records.put(tenant_partition(tenant), check_name(name, "agent"), settings.given())
+
+    def delete(self, tenant: str, name: str) -> bool:
+        """Remove an agent, or reset `default`, and say whether it existed."""
+        existed = self._records.delete(tenant_partition(tenant), check_name(name, "agent"))
+        return existed or name == DEFAULT
+
+    def list(self, tenant: str, *, limit: int = 100, cursor: str | None = None) -> AgentPage:
+        """A page of agents, in order of name."""
+        after = None if cursor is None else check_name(cursor, "cursor")
+        agents, more = self._records.page(tenant_partition(tenant), limit=limit, after=after)
+        if (after or "") < DEFAULT and (not more or max(agents, default="") > DEFAULT):
+            agents.setdefault(DEFAULT, self._unset)
+        names = sorted(agents)[:limit]
+        more = more or len(names) < len(agents)
+        return AgentPage({name: agents[name] for name in names}, names[-1] if more else None)
+
+    def export(self, tenant: str) -> dict[str, Settings]:
+        """Every agent that the tenant has stored."""
+        return self._records.list(tenant_partition(tenant))

@@ -1,0 +1,53 @@
+"""Secrets that the operator keeps in Secrets Manager or Parameter Store."""
+
+import time
+
+from turnkeep.accounts.cache import Cache
+from turnkeep.errors import TurnkeepError
+
+# How long a rotated secret may go unnoticed.
+SECRET_SECONDS = 300
+
+_cache: Cache[str, str] = Cache(SECRET_SECONDS, time.time)
+
+
+def read_secret(reference: str) -> str:
+    """The text of a secret, cached for five minutes."""
+    return _cache.get(reference, lambda: fetch_secret(reference))
+
+
+def fetch_secret(reference: str) -> str:
+    """The text of a secret as it is now.
+
+    A path that starts with `/`, or an `ssm` ARN, names a parameter. Any other name or ARN is
+    looked up in Secrets Manager.
+    """
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    from turnkeep.clients import aws_client
+
+    in_parameter_store = reference.startswith("/") or reference.split(":")[2:3] == ["ssm"]
+    try:
+        client = aws_client(
+            "ssm" if in_parameter_store else "secretsmanager", connect_timeout=3, read_timeout=5
+        )
+        if in_parameter_store:
+            text = client.get_parameter(Name=reference, WithDecryption=True)["Parameter"]["Value"]
+        else:
+            text = client.get_secret_value(SecretId=reference).get("SecretString", "")
+    except ClientError as error:
+        raise _unreadable(error.response["Error"]["Code"], retryable=False) from error
+    except BotoCoreError as error:
+        raise _unreadable(type(error).__name__, retryable=True) from error
+    if not text.strip():
+        raise _unreadable("it holds no text", retryable=False)
+    return str(text).strip()
+
+
+def _unreadable(cause: str, *, retryable: bool) -> TurnkeepError:
+    # A tenant may see this, so the reference, which can hold an account id, is left out.
+    return TurnkeepError(
+        f"A secret could not be read ({cause}). The operator should check that it exists and "
+        "that this deployment may read it.",
+        retryable=retryable,
+    )
