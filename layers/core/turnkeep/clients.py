@@ -1,0 +1,39 @@
+"""AWS clients, made on first use and shared between threads."""
+
+import json
+import threading
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from botocore.session import Session
+
+_DEFAULTS = {"max_pool_connections": 64, "tcp_keepalive": True}
+
+# A botocore client is safe to share, but the session that makes it is not.
+_making = threading.Lock()
+_clients: dict[str, Any] = {}
+
+
+def aws_client(service: str, **config: Any) -> Any:
+    """The one botocore client for a service and these `botocore.config.Config` options.
+
+    `endpoint_url` may be given too. The rest comes from the usual AWS settings.
+    """
+    identity = json.dumps([service, config], sort_keys=True)
+    with _making:
+        if identity not in _clients:
+            from botocore.config import Config
+
+            endpoint_url = config.pop("endpoint_url", None)
+            _clients[identity] = _session().create_client(
+                service, endpoint_url=endpoint_url, config=Config(**(_DEFAULTS | config))
+            )
+        return _clients[identity]
+
+
+@cache
+def _session() -> "Session":
+    from botocore.session import Session
+
+    return Session()
