@@ -1,0 +1,73 @@
+"""The inside of a tool's Lambda, and the events that it is sent.
+
+{"turnkeep": "describe"}
+    -> {"tools": [{"name", "description", "parameters", "idempotent", "timeout"}]}
+{"turnkeep": "run", "tool", "arguments", "context"}
+    -> {"content": text} or {"error": text}
+"""
+
+import logging
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from typing import Any
+
+from turnkeep.rules import limits
+from turnkeep.rules.jsontext import to_json
+from turnkeep.tools.protocol import Runnable, ToolContext, ToolError
+from turnkeep.tools.specs import by_name
+
+MARKER = "turnkeep"
+DESCRIBE_EVENT = {MARKER: "describe"}
+
+_REPLY_BYTES = 5 * limits.MB  # Lambda would drop the whole of a reply over 6 MB.
+_log = logging.getLogger(__name__)
+
+
+def run_event(name: str, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+    """The event that runs one tool."""
+    return {MARKER: "run", "tool": name, "arguments": arguments, "context": asdict(context)}
+
+
+def lambda_handler(*tools: Runnable) -> Callable[[Any, object], dict[str, Any]]:
+    """A Lambda handler that describes and runs these tools."""
+    named = by_name(tools)
+
+    def handler(event: Any, _context: object = None) -> dict[str, Any]:
+        if event == DESCRIBE_EVENT:
+            return {"tools": [asdict(tool.spec) for tool in named.values()]}
+        name, arguments, context = _read(event)
+        if name not in named:
+            return {"error": f"This function has no tool `{name}`; it has {', '.join(named)}."}
+        try:
+            return {"content": _fitted(named[name].run(arguments, context))}
+        except ToolError as error:
+            _log_failure(name, error.__cause__)
+            return {"error": _fitted(str(error))}
+
+    return handler
+
+
+def _read(event: Any) -> tuple[str, dict[str, Any], ToolContext]:
+    try:
+        if event[MARKER] == "run":
+            caller = ToolContext(*(event["context"][each.name] for each in fields(ToolContext)))
+            return str(event["tool"]), dict(event["arguments"]), caller
+    except (KeyError, TypeError, ValueError):
+        pass
+    example = run_event("NAME", {}, ToolContext("default", "default", "test", "test"))
+    raise ValueError(f"Expected the event {to_json(DESCRIBE_EVENT)} or {to_json(example)}.")
+
+
+def _fitted(text: str) -> str:
+    kept = text
+    while (size := len(to_json(kept).encode())) > _REPLY_BYTES:
+        kept = kept[: len(kept) * limits.TOOL_RESULT_BYTES // size]
+    return text if kept is text else f"{kept}\n[Cut: the whole was {len(text):,} characters.]"
+
+
+def _log_failure(name: str, cause: BaseException | None) -> None:
+    # Where it failed but not the message, which may quote what a user wrote.
+    if cause is not None and not isinstance(cause, ToolError):
+        frames = "".join(traceback.format_tb(cause.__traceback__))
+        _log.error("The tool %s raised %s\n%s", name, type(cause).__name__, frames)

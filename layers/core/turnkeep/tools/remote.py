@@ -1,0 +1,154 @@
+"""A tool that runs in a Lambda of its own."""
+
+import json
+import random
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from turnkeep.errors import InvalidRequest
+from turnkeep.rules.jsontext import to_json, well_formed
+from turnkeep.tools.function import as_text
+from turnkeep.tools.handler import DESCRIBE_EVENT, MARKER, run_event
+from turnkeep.tools.protocol import ToolContext, ToolError, ToolSpec
+from turnkeep.tools.specs import DEFAULT_TIMEOUT
+
+# What an argument can be bound to, and the field of `ToolContext` that holds it.
+_BINDABLE = {"tenant": "tenant", "user": "user", "session": "session_id", "call_key": "call_key"}
+
+_THROTTLE_PAUSES = (0.1, 0.3, 0.9)
+_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
+
+
+class LambdaTool:
+    """Invokes `function` at most once for each call.
+
+    A `plain` function knows nothing of turnkeep: it gets the arguments as its event, and what it
+    returns is the result. `bindings` maps an argument to `tenant`, `user`, `session` or
+    `call_key`; the model neither sees nor chooses such an argument.
+    """
+
+    def __init__(
+        self,
+        function: str,
+        spec: ToolSpec,
+        *,
+        plain: bool = False,
+        bindings: Mapping[str, str] | None = None,
+    ) -> None:
+        self.function = function
+        self.plain = plain
+        self.bindings = dict(bindings or {})
+        self.spec = replace(spec, parameters=_without_bound(spec.parameters, self.bindings))
+
+    def run(self, arguments: dict[str, Any], context: ToolContext) -> str:
+        bound = {name: getattr(context, _BINDABLE[to]) for name, to in self.bindings.items()}
+        # Some JSON readers ignore case, and would take `Customer_ID` for `customer_id`. The
+        # marker would let a model write its own context, were one of our handlers added as plain.
+        taken = {name.casefold() for name in (*bound, *([MARKER] if self.plain else []))}
+        arguments = {k: v for k, v in arguments.items() if k.casefold() not in taken} | bound
+        if self.plain:
+            return as_text(_invoke(self.function, arguments, self.spec.timeout))
+        event = run_event(self.spec.name, arguments, context)
+        match _invoke(self.function, event, self.spec.timeout):
+            case {"content": str(content)}:
+                return well_formed(content)
+            case {"error": str(message)}:
+                raise ToolError(well_formed(message))
+        raise ToolError(f"The tool's reply could not be read. {_UNKNOWN}")
+
+
+def describe(function: str) -> list[ToolSpec]:
+    """Ask a Lambda which tools it serves. This invokes it once."""
+    try:
+        reply = _invoke(function, DESCRIBE_EVENT, DEFAULT_TIMEOUT)
+        if specs := [ToolSpec(**described) for described in reply["tools"]]:
+            return specs
+        reason = "It lists no tool."
+    except ToolError as error:
+        reason = str(error)
+    except (KeyError, TypeError):
+        reason = "Its reply is not a list of tools."
+    raise InvalidRequest(
+        f"The function `{function}` did not describe itself. {reason} If it is not written with "
+        "`@tool`, give the tool's name, description and schema.",
+        param="function",
+    )
+
+
+def _without_bound(schema: dict[str, Any], bindings: Mapping[str, str]) -> dict[str, Any]:
+    for name, to in bindings.items():
+        if to not in _BINDABLE:
+            raise InvalidRequest(
+                f"`{name}` cannot be bound to `{to}`. Use one of: {', '.join(_BINDABLE)}.",
+                param="bindings",
+            )
+        # A misspelt name would leave the real argument to the model.
+        if name not in schema.get("properties", ()):
+            raise InvalidRequest(
+                f"`{name}` cannot be bound: it is not among the schema's `properties`.",
+                param="bindings",
+            )
+    if not bindings:
+        return schema
+    return schema | {
+        "properties": {k: v for k, v in schema["properties"].items() if k not in bindings},
+        "required": [name for name in schema.get("required", ()) if name not in bindings],
+    }
+
+
+def _invoke(function: str, event: Mapping[str, Any], timeout: float) -> Any:
+    """The function's reply. Errors leave out AWS's own words, which name accounts and roles."""
+    from botocore import exceptions as aws
+
+    try:
+        response = _send(function, to_json(event).encode(), timeout)
+        reply = json.loads(response["Payload"].read() or "null")
+    except aws.ClientError as error:
+        code = error.response.get("Error", {}).get("Code")
+        if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500:
+            raise ToolError(f"The tool was not run: Lambda refused the call ({code}).") from error
+        raise ToolError(f"Lambda failed while calling the tool ({code}). {_UNKNOWN}") from error
+    except (
+        aws.EndpointConnectionError,
+        aws.ConnectTimeoutError,
+        aws.NoCredentialsError,
+        aws.NoRegionError,
+        aws.ParamValidationError,
+    ) as error:
+        kind = type(error).__name__
+        raise ToolError(f"The tool was not run: Lambda could not be reached ({kind}).") from error
+    except aws.ReadTimeoutError as error:
+        raise ToolError(f"The tool did not answer within {timeout:g} s. {_UNKNOWN}") from error
+    except (aws.BotoCoreError, ValueError, RecursionError) as error:
+        raise ToolError(f"The tool's reply was lost or unreadable. {_UNKNOWN}") from error
+    if response.get("FunctionError"):
+        raise _function_error(reply if isinstance(reply, dict) else {})
+    return reply
+
+
+def _send(function: str, payload: bytes, timeout: float) -> Any:
+    from turnkeep.clients import aws_client
+
+    # botocore would otherwise repeat a call that timed out, and a slow tool would run again.
+    client = aws_client("lambda", retries={"total_max_attempts": 1}, read_timeout=timeout)
+    deadline = time.monotonic() + timeout / 2
+    pauses = iter(_THROTTLE_PAUSES)
+    while True:
+        try:
+            return client.invoke(FunctionName=function, Payload=payload)
+        except client.exceptions.TooManyRequestsException:  # A throttled call never started.
+            pause = next(pauses, None)
+            if pause is None or time.monotonic() + pause > deadline:
+                raise
+            time.sleep(random.uniform(pause / 2, pause))
+
+
+def _function_error(reply: dict[str, Any]) -> ToolError:
+    kind, message = str(reply.get("errorType", "Error")), str(reply.get("errorMessage", ""))
+    if kind == "Sandbox.Timedout" or "Task timed out" in message:
+        return ToolError(f"The tool ran past its function's time limit. {_UNKNOWN}")
+    if kind in ("Runtime.ExitError", "Runtime.OutOfMemory", "Function.ResponseSizeTooLarge"):
+        return ToolError(f"The tool gave no result ({kind}). {_UNKNOWN}")
+    return ToolError(well_formed(f"{kind}: {message}"))
