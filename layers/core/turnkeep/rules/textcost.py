@@ -1,0 +1,133 @@
+"""About how many tokens a text takes, without a tokenizer.
+
+A tokenizer starts a new token where one kind of character meets another, so each character is
+priced by its kind and the kind before it, with a supplement for scripts other than Latin.
+Prices are in hundredths of a token. `benchmarks/token_fit.py` fits them to run a little over
+o200k_base, and `benchmarks/token_count.py` checks them on other texts.
+"""
+
+import string
+
+# There are sixteen kinds, so that a pair of them fits in a byte.
+_ASCII_KINDS = (
+    "aeiou",
+    "h",
+    "nrst",
+    "bcdfglmpwy",
+    "jkqvxz",
+    string.ascii_uppercase,
+    string.digits,
+    " ",
+    "\t",
+    "\n\r",
+    "\"',:",
+    "#*-=_",
+    "().",
+)
+_OTHER_ASCII, _ACCENTED, _OTHER_SCRIPT = 13, 14, 15
+
+# A row for the kind before, and a column for the character's own, both in the order above.
+# fmt: off
+PAIR_PRICES = bytes((
+     22,  58,   2,   2,  21,  80, 100,  80,  38, 180,  80,  80,  80,  68,  79,  80,  # vowel
+     20,  15,  15,  89,  15,  80, 100,   2,  80,  80,  80,  80,  80,  80,  80,   2,  # h
+      6,   2,  23,  57,  15,  80, 100,  56,   8, 134,  80,   2,  27,  68,  80,  80,  # nrst
+      2,  15,  15,  97,  20,  80, 100,   2,  71,  80,  88,  24,   2,  80,  80,   2,  # consonant
+     82,  15,  15,  15,  15,  80, 100,  80,  80,  80,  80,  80,  80,  80,  80,  80,  # jkqvxz
+     74,  15,  61,  15, 112,  27, 176,  52,  80,  80,  80,  46,  80,  80,  80,  80,  # capital
+     80,  80,  80,  84,  94, 180,  34,  80,  80,  80,  80, 111, 102,  80,  80,  80,  # digit
+     25,  44,   8,   2,  64,   2, 100,  80,  80,  77,  44,  58,  80,  72,   2,  29,  # space
+     80,  80,  80,   2,  80, 115, 168,   2,   7,  80, 107,  80,  80,  80,  80,  80,  # gap
+     80,  80,  80,  80,  80,  89, 100,  80,  77,   7,  80,  53,  80,  88,  80,  50,  # newline
+     80,  80,  80,  48,  80,  80, 100,  70, 112,  28,   2,  80,  39,   2,  80,  80,  # quote
+      2,  80,  80,  18,  80,  80, 100,  80,  80,  80,  80,   7,  80,  80,  80,  80,  # rule
+     80,  80,   7,  80,  80,  80, 100,  72,  80,  32,  77,  80,  59, 150,  80,  80,  # bracket
+     80,  80, 124,  80,  80, 152, 100,  80, 156,   2,  80,  80,  80,  68,  80,  80,  # other ASCII
+     70,  80,   2,  80,  80,  80, 100,  80,  80,  80,  80,  80,  80,  80,  80,  80,  # accented
+     43,  80,   2,  66,  80,  80, 100,   2,  80,  95,  80,  80,  80,  80,  80,   0,  # other script
+))
+# fmt: on
+
+# By a code point's high byte in UTF-16: first, last, supplement.
+SCRIPT_PRICES = (
+    (0x01, 0x01, 20),  # Latin, extended
+    (0x03, 0x03, 40),  # Greek
+    (0x04, 0x04, 30),  # Cyrillic
+    (0x05, 0x05, 41),  # Armenian, Hebrew
+    (0x06, 0x06, 37),  # Arabic
+    (0x09, 0x09, 36),  # Devanagari, Bengali
+    (0x0A, 0x0A, 61),  # Gurmukhi, Gujarati
+    (0x0B, 0x0D, 46),  # Tamil to Sinhala
+    (0x0E, 0x0E, 46),  # Thai
+    (0x10, 0x10, 38),  # Georgian
+    (0x1E, 0x1E, 20),  # Vietnamese
+    (0x20, 0x20, 46),  # Punctuation
+    (0x25, 0x25, 100),  # Box drawing
+    (0x30, 0x30, 65),  # Kana, CJK punctuation
+    (0x4E, 0x9F, 161),  # Han
+    (0xAC, 0xD7, 64),  # Hangul
+    (0xD8, 0xDF, 130),  # Half an emoji
+    (0xFF, 0xFF, 100),  # Full-width forms
+)
+UNLISTED_SCRIPT_PRICE = 250  # A script that the vocabulary lacks is spelt out byte by byte.
+
+# These mostly join a neighbour in one token, where a rare character takes two by itself.
+COMMON_HAN = frozenset(
+    "一万三上下不专世业东个中丰为主久么之乐了争事二于五亚交产京人亿什今介代以们件价任企伊优会"
+    "传位体何作使例保信值假做偷元先免入全公六关其内册准出分划创利到制前力功加务动助势包化北区"
+    "十午华单南博卡去县参友双发取口另可台号司合同名后吗告员和品哪商四回因国图在地场址坛型城基"
+    "堂增备复外多夜大天奇奖女好如妇妻委娱婷子字存学安完官定宝实客家容对导小少展属工巧市布常幕"
+    "平年幸广庆应度建开式当录彩影律得微心快态怎性总息情意戏成我户所手技投报拍招持指据接推提播"
+    "改放政教数整文料新方无日时明易星是更最月有服期本机权来极果查标样格案棋模次欧正此比民水求"
+    "江河法注洲活流测海消清港游源澳点然片版牌物特狠玩环现球理生用申电男登百的目直相看真知码破"
+    "确碰示社神票福科程空站竞第算管米类精系级线组经结统综编网置美老者联肖育能腾自至色苏荐获营"
+    "蕉行表装西要观规视解计认讯记论设证评话询说请读财责购费资赌赛赢走超足路车软载输过运近返这"
+    "进送选通速道部都里重量金钱银链长门间闻阳际限院除集霸青靠面韩音页预领频题首香马验骗高黄龙"
+)
+COMMON_HAN_DISCOUNT = 116
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+def count_text(text: str) -> int:
+    """About how many tokens `text` takes, erring high."""
+    price = sum(kind_pairs(text).translate(PAIR_PRICES))
+    if not text.isascii():
+        price += sum(high_bytes(text).translate(_SUPPLEMENTS))
+        price -= sum(map(COMMON_HAN.__contains__, text)) * COMMON_HAN_DISCOUNT
+    return -(-price // 100)
+
+
+def kind_pairs(text: str) -> bytes:
+    """A byte for each character: the kind before it in the high half, and its own in the low."""
+    # Two spaces are a gap that takes a token, as a tab is; a single one joins the next word.
+    data = text.encode(errors="replace").replace(b"  ", b"\t")
+    kinds = (b"\n" + data).translate(_KINDS, _CONTINUATION_BYTES)
+    # Shifting one long integer pairs all the neighbours at once, with no loop in Python.
+    number = int.from_bytes(kinds)
+    return (number | number >> 4).to_bytes(len(kinds))[1:]
+
+
+def high_bytes(text: str) -> bytes:
+    """The high byte of each UTF-16 code unit, which tells its script."""
+    return text.encode("utf-16-be", "surrogatepass")[::2]
+
+
+def _kinds() -> bytes:
+    table = bytearray([_OTHER_ASCII] * 128 + [_OTHER_SCRIPT] * 128)
+    table[0xC3:0xC6] = [_ACCENTED] * 3
+    for kind, characters in enumerate(_ASCII_KINDS):
+        for byte in characters.encode():
+            table[byte] = kind
+    return bytes(table)
+
+
+def _supplements() -> bytes:
+    table = bytearray([0] + [UNLISTED_SCRIPT_PRICE] * 255)
+    for first, last, price in SCRIPT_PRICES:
+        table[first : last + 1] = [price] * (last + 1 - first)
+    return bytes(table)
+
+
+_KINDS = _kinds()
+_SUPPLEMENTS = _supplements()
