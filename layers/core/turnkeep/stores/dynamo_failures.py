@@ -88,7 +88,7 @@ def reported(resource: str) -> Iterator[None]:
         code = code_of(error)
         cause = _LASTING_CAUSES.get(code)
         raise StorageUnavailable(
-            f"{error.operation_name} failed on {resource}: {cause or 'AWS gave an error'} ({code}).",
+            f"{error.operation_name} failed on {resource}: {cause or 'AWS refused'} ({code}).",
             retryable=cause is None,
         ) from error
     except BotoCoreError as error:
