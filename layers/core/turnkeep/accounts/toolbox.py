@@ -1,0 +1,143 @@
+"""Which tools each tenant may use."""
+
+import builtins
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from turnkeep.accounts.cache import Clock
+from turnkeep.accounts.records import Records, tenant_partition
+from turnkeep.errors import InvalidRequest, NotFound
+from turnkeep.rules import limits
+from turnkeep.rules.jsontext import check_size
+from turnkeep.stores.protocol import Store
+from turnkeep.tools.arguments import check_schema
+from turnkeep.tools.protocol import Runnable, ToolSpec
+from turnkeep.tools.remote import LambdaTool, describe
+from turnkeep.tools.specs import by_name, check_tool
+
+_FUNCTION = re.compile(r"[A-Za-z0-9_.:$-]{1,256}")
+
+
+class Toolbox:
+    """The `builtin` tools of every tenant, each tenant's `local` ones, and its granted Lambdas.
+
+    Where names meet, a local tool comes before a built-in one, and both before a grant.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        builtin: Sequence[Runnable],
+        local: Mapping[str, Sequence[Runnable]] | None = None,
+        *,
+        clock: Clock = time.time,
+    ) -> None:
+        self._builtin = by_name(builtin)
+        self._local = {
+            tenant: self._builtin | by_name(tools) for tenant, tools in (local or {}).items()
+        }
+        self._grants = Records(store, "tool/", _granted, clock)
+
+    def resolve(self, tenant: str, names: Sequence[str]) -> builtins.list[Runnable]:
+        """The tools of these names, in order and in at most one read."""
+        found = dict(self._at_hand(tenant))
+        if stored := [name for name in names if name not in found]:
+            grants = self._grants.get_many(tenant_partition(tenant), stored)
+            for name, grant in zip(stored, grants, strict=True):
+                if grant is None:
+                    raise InvalidRequest(
+                        f"The tool `{name}` is not granted to this tenant. The operator grants "
+                        "tools with `turnkeep tools add`.",
+                        param="tools",
+                    )
+                found[name] = grant
+        return [found[name] for name in names]
+
+    def list(self, tenant: str) -> builtins.list[ToolSpec]:
+        """Every tool that the tenant may use, by name, as a model would see it."""
+        tools = {**self.grants(tenant), **self._at_hand(tenant)}
+        return [tools[name].spec for name in sorted(tools)]
+
+    def grants(self, tenant: str) -> dict[str, LambdaTool]:
+        """The granted tools with their functions and bindings, which are for the operator alone."""
+        return self._grants.list(tenant_partition(tenant))
+
+    def add(
+        self,
+        tenant: str,
+        function: str,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: dict[str, Any] | None = None,
+        bindings: Mapping[str, str] | None = None,
+        idempotent: bool | None = None,
+        timeout: float | None = None,
+    ) -> builtins.list[ToolSpec]:
+        """Grant a Lambda's tools, replacing grants of the same names, and return them.
+
+        With `description` or `parameters` the function is a plain Lambda, and is not invoked now.
+        Otherwise it is asked to describe itself, and `name` picks one of its tools.
+        """
+        partition = tenant_partition(tenant)
+        if not _FUNCTION.fullmatch(function):
+            raise InvalidRequest("`function` must be a Lambda's name or ARN.", param="function")
+        plain = description is not None or parameters is not None
+        if plain:
+            schema = {"type": "object", "properties": {}} if parameters is None else parameters
+            specs = [ToolSpec(name or "", description or "", schema)]
+        else:
+            specs = _discover(function, name)
+        given: dict[str, Any] = {"idempotent": idempotent, "timeout": timeout}
+        overrides = {option: value for option, value in given.items() if value is not None}
+        specs = [self._checked(replace(spec, **overrides)) for spec in specs]
+
+        records = [
+            {"function": function, "plain": plain, "spec": asdict(spec), "bindings": own}
+            for spec, own in zip(specs, _share(bindings or {}, specs), strict=True)
+        ]
+        added = [_granted(record).spec for record in records]  # Refuses before anything is stored.
+        for spec, record in zip(added, records, strict=True):
+            self._grants.put(partition, spec.name, record)
+        return added
+
+    def remove(self, tenant: str, name: str) -> None:
+        """Take a grant back. Other processes notice within five seconds."""
+        if not self._grants.delete(tenant_partition(tenant), name):
+            raise NotFound(f"The tenant `{tenant}` has no granted tool `{name}`.", param="name")
+
+    def _at_hand(self, tenant: str) -> Mapping[str, Runnable]:
+        return self._local.get(tenant, self._builtin)
+
+    def _checked(self, spec: ToolSpec) -> ToolSpec:
+        check_tool(spec.name, spec.timeout)
+        if spec.name in self._builtin:
+            raise InvalidRequest(
+                f"`{spec.name}` is the name of a tool that every tenant already has.", param="name"
+            )
+        check_size(asdict(spec), limits.SETTINGS_BYTES, "parameters")
+        check_schema(spec.parameters, "parameters")
+        return spec
+
+
+def _granted(record: dict[str, Any]) -> LambdaTool:
+    spec = ToolSpec(**record["spec"])
+    return LambdaTool(record["function"], spec, plain=record["plain"], bindings=record["bindings"])
+
+
+def _discover(function: str, name: str | None) -> list[ToolSpec]:
+    specs = describe(function)
+    if chosen := [spec for spec in specs if name in (None, spec.name)]:
+        return chosen
+    served = ", ".join(spec.name for spec in specs)
+    raise InvalidRequest(f"`{function}` has no tool `{name}`; it has {served}.", param="name")
+
+
+def _share(bindings: Mapping[str, str], specs: list[ToolSpec]) -> list[dict[str, str]]:
+    """Each tool's bindings. One that fits no tool goes to all, which then refuse it."""
+    taken = [spec.parameters.get("properties", {}).keys() for spec in specs]
+    strays = set(bindings).difference(*taken)
+    return [{k: to for k, to in bindings.items() if k in own or k in strays} for own in taken]

@@ -1,0 +1,89 @@
+"""Tools that let a model read a SQLite or PostgreSQL database, and nothing more."""
+
+import csv
+import io
+from collections.abc import Callable
+from typing import Any
+
+from turnkeep.errors import InvalidRequest
+from turnkeep.tools.function import Tool, tool
+from turnkeep.tools.protocol import ToolError
+from turnkeep.tools.sql.cleaning import clean_sql
+from turnkeep.tools.sql.database import VALUE_LENGTH, Database, Rows
+from turnkeep.tools.sql.sqlite import Sqlite
+
+__all__ = ["clean_sql", "sql_tools"]
+
+_QUERY_LENGTH = 100_000
+_RESULT_LENGTH = 50_000
+_CONNECTING_SECONDS = 10
+
+
+def sql_tools(
+    url: str | Callable[[], str], *, max_rows: int = 100, timeout: float = 10
+) -> list[Tool[..., Any]]:
+    """`sql_schema` and `sql_query` for `sqlite:///PATH` or `postgresql://…`.
+
+    A function in place of the URL is asked at each call, so a secret can be rotated.
+    """
+    if max_rows < 1 or timeout <= 0:
+        raise InvalidRequest("`max_rows` and `timeout` must be above 0.")
+    if isinstance(url, str):
+        _open(url, timeout)
+
+    def database() -> Database:
+        return _open(url if isinstance(url, str) else url(), timeout)
+
+    @tool(idempotent=True, timeout=timeout + _CONNECTING_SECONDS)
+    def sql_schema() -> str:
+        """Get the database's SQL dialect, tables, columns and keys. Read it before any query."""
+        return database().schema()
+
+    @tool(idempotent=True, timeout=timeout + _CONNECTING_SECONDS)
+    def sql_query(query: str) -> str:
+        """Run one read-only SQL query, and get its first rows as CSV.
+
+        Args:
+            query: One SELECT statement, in the dialect that sql_schema names.
+        """
+        if len(query) > _QUERY_LENGTH or "\0" in query:
+            raise ToolError(f"A query has at most {_QUERY_LENGTH:,} characters, and no NUL.")
+        if not (sql := clean_sql(query)):
+            raise ToolError("The query is empty. Send one SELECT statement.")
+        return _as_csv(database().query(sql, max_rows + 1), max_rows)
+
+    return [sql_schema, sql_query]
+
+
+def _open(url: str, timeout: float) -> Database:
+    if url.startswith("sqlite:///"):
+        return Sqlite(url.removeprefix("sqlite:///"), timeout)
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise InvalidRequest(
+            "The database's URL must start with sqlite:/// or postgresql://.", param="url"
+        )
+    try:
+        from turnkeep.tools.sql.postgres import Postgres
+    except ImportError as error:
+        raise InvalidRequest(
+            "PostgreSQL needs its driver: pip install 'turnkeep[postgres]'.", param="url"
+        ) from error
+    return Postgres(url, timeout)
+
+
+def _as_csv(result: Rows, max_rows: int) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_shown, result.columns))
+    for count, row in enumerate(result.rows):
+        if count == max_rows or text.tell() > _RESULT_LENGTH:
+            text.write(f"[Only the first {count} rows are shown. Filter or aggregate for more.]")
+            break
+        writer.writerow(map(_shown, row))
+    return text.getvalue().removesuffix("\n") + ("" if result.rows else "\n[No rows.]")
+
+
+def _shown(value: str | None) -> str:
+    if value is None:
+        return "NULL"
+    return value if len(value) <= VALUE_LENGTH else f"{value[:VALUE_LENGTH]}…[cut]"
