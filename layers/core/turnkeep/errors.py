@@ -134,6 +134,13 @@ class StorageUnavailable(TurnkeepError):
     retryable = True
 
 
+class IssuerUnavailable(TurnkeepError):
+    """The sign-in provider's keys could not be fetched, so its token could not be checked."""
+
+    code, status = "issuer_unavailable", 503
+    retryable = True
+
+
 class Interrupted(TurnkeepError):
     """The process that ran the turn died or lost its lease."""
 

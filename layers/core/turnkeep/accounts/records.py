@@ -3,7 +3,8 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from itertools import islice
+from typing import Any, Generic, TypeVar, cast
 
 from turnkeep.accounts.cache import Cache, Clock
 from turnkeep.rules import limits
@@ -26,6 +27,13 @@ def tenant_partition(tenant: str) -> str:
 def record_put(key: Key, body: Any) -> Put:
     """The write of one record, for use in a transaction."""
     return Put(key, {"v": FORMAT, "body": to_json(body)})
+
+
+def delete_all(store: Store, partition: str) -> None:
+    """Empty a partition, a page at a time."""
+    items = items_under(store, partition)
+    while deletes := [Delete(item.key) for item in islice(items, limits.PAGE_ITEMS)]:
+        store.batch(deletes)
 
 
 class Records(Generic[T]):
@@ -78,8 +86,7 @@ class Records(Generic[T]):
         try:
             self._write(Put(put.key, put.fields, expect={"body": None}))
         except ConditionFailed as failed:
-            assert failed.current is not None
-            return self._read(failed.current)
+            return self._read(cast(Item, failed.current))
         return self._parse(body)
 
     def delete(self, partition: str, name: str) -> bool:

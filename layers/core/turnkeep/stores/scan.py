@@ -9,9 +9,13 @@ _PAGE = 500
 
 def items_under(store: Store, partition: str, prefix: str = "") -> Iterator[Item]:
     """Every item whose sort key starts with `prefix`, a page at a time."""
-    first = prefix
-    while True:
-        page = store.query(partition, first, prefix + LAST, limit=_PAGE)
+    return items_between(store, partition, prefix, prefix + LAST)
+
+
+def items_between(store: Store, partition: str, first: str, last: str) -> Iterator[Item]:
+    """Every item with `first <= sort <= last`, a page at a time."""
+    while first <= last:
+        page = store.query(partition, first, last, limit=_PAGE)
         yield from page.items
         if not (page.more and page.items):
             return

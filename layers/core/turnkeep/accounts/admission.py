@@ -1,0 +1,52 @@
+"""Deciding whether a turn may start."""
+
+import secrets
+from collections.abc import Mapping
+
+from turnkeep.accounts.inbox import day_of
+from turnkeep.accounts.limits import Limit
+from turnkeep.accounts.totals import month_key
+from turnkeep.errors import BudgetExceeded, RateLimited
+from turnkeep.rules.names import digest
+from turnkeep.stores.protocol import FORMAT, Key, Store, Update
+
+
+def check_budgets(
+    store: Store, tenant: str, budgets: Mapping[str | None, Limit], now: float
+) -> None:
+    """Refuse if any budget is spent, in one read. The tenant's own is under `None`."""
+    today = day_of(now)
+    months = store.get([month_key(tenant, user, today) for user in budgets])
+    for (user, limit), month in zip(budgets.items(), months, strict=True):
+        days = {day: int(n) for day, n in month.fields.items() if day != "v"} if month else {}
+        periods = (
+            ("month", limit.tokens_per_month, sum(days.values()), "on the 1st, at 00:00 UTC"),
+            ("day", limit.tokens_per_day, days.get(today, 0), "at 00:00 UTC"),
+        )
+        for period, budget, spent, renewal in periods:
+            if budget is not None and spent >= budget:
+                # The size of a tenant's budget is not its users' business.
+                whose = "The tenant's tokens" if user is None else f"This user's {budget:,} tokens"
+                raise BudgetExceeded(f"{whose} for the {period} are spent. They renew {renewal}.")
+
+
+def count_turn(store: Store, tenant: str, user: str, allowed: int, now: float) -> None:
+    """Take one of a user's turns for this minute of the clock, or refuse.
+
+    Each turn adds a field of its own and counts the fields that come back. Unlike a counter, that
+    needs no read first, and is the same when it is repeated after a lost reply.
+    """
+    minute, second = divmod(int(now), 60)
+    key, mine = Key(rate_partition(tenant, user), str(minute)), secrets.token_hex(6)
+    fixed = {"v": FORMAT, "ttl": (minute + 2) * 60}
+    taken = len(store.update(Update(key, {**fixed, mine: 1})).fields) - len(fixed)
+    if taken > allowed:
+        store.update(Update(key, {**fixed, mine: None}))
+        raise RateLimited(
+            f"This user may send {allowed} turns a minute. Try again in {60 - second} s."
+        )
+
+
+def rate_partition(tenant: str, user: str) -> str:
+    """Where a user's turns are counted. It holds no name, since no tenant can list it."""
+    return f"rate/{digest(tenant, user)}"

@@ -1,0 +1,129 @@
+"""Model providers, which the operator alone sets up."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from turnkeep.accounts.cache import Clock
+from turnkeep.accounts.records import Records
+from turnkeep.accounts.secrets import read_secret
+from turnkeep.errors import InvalidRequest, ModelError
+from turnkeep.models.protocol import Model
+from turnkeep.rules.names import DEFAULT, check_name
+from turnkeep.rules.schema import Schema
+from turnkeep.stores.protocol import Store
+
+Dialect = Literal["chat", "responses"]
+
+_PARTITION = "providers"
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    """A connection, and the model to ask for when the settings name none."""
+
+    model: Model
+    default_model: str | None
+
+
+class ProviderConfig(Schema):
+    """How to reach a provider. It says where the key is kept, and never holds it.
+
+    Without `base_url` or `bedrock_region`, the provider is OpenAI.
+    """
+
+    base_url: str | None = None
+    api: Dialect | None = None
+    default_model: str | None = None
+    bedrock_region: Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$")] | None = None
+    key_secret: Annotated[str, Field(min_length=1)] | None = None
+    key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
+
+    def open(self) -> Provider:
+        """The provider with its current key. Cheap enough to call on every turn."""
+        model = _connect(self.base_url, self._key(), self.api, self.bedrock_region)
+        return Provider(model, self.default_model)
+
+    def _key(self) -> str | None:
+        if self.key_secret is not None:
+            return read_secret(self.key_secret)
+        if self.key_env is None:
+            return None
+        if key := os.environ.get(self.key_env):
+            return key
+        raise ModelError(
+            f"The provider's key is missing: the operator must set {self.key_env}.", retryable=False
+        )
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError("it must start with https:// or http://")
+            if "@" in parts.netloc:
+                raise ValueError("it must hold no credentials: use `key_secret` or `key_env`")
+        return url
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if self.key_secret and self.key_env:
+            raise ValueError("give `key_secret` or `key_env`, not both")
+        if self.key_secret and self.key_secret.startswith("sk-"):
+            raise ValueError("`key_secret` is the name of a secret that holds the key, not the key")
+        return self
+
+
+class Providers:
+    """The deployment's default provider, and the named ones, which any tenant may use."""
+
+    def __init__(
+        self, store: Store, default: Callable[[], Provider], clock: Clock = time.time
+    ) -> None:
+        self._records = Records(store, "provider/", ProviderConfig.parse, clock)
+        self._default = default
+
+    def get(self, name: str | None) -> Provider:
+        """A provider by name. The default is asked for each time, so that its key can rotate."""
+        if name is None or name == DEFAULT:
+            return self._default()
+        config = self._records.get(_PARTITION, check_name(name, "provider"))
+        if config is None:
+            raise InvalidRequest(
+                f"There is no provider `{name}`. The operator adds one with "
+                "`turnkeep providers add`.",
+                param="provider",
+            )
+        return config.open()
+
+    def add(self, name: str, config: ProviderConfig) -> None:
+        """Create or replace a named provider."""
+        if check_name(name, "name") == DEFAULT:
+            raise InvalidRequest(
+                "`default` is the deployment's own provider. Choose another name.", param="name"
+            )
+        self._records.put(_PARTITION, name, config.model_dump(exclude_none=True))
+
+    def remove(self, name: str) -> bool:
+        """Remove a named provider, and say whether it existed."""
+        return self._records.delete(_PARTITION, check_name(name, "name"))
+
+    def list(self) -> dict[str, ProviderConfig]:
+        """The named providers."""
+        return self._records.list(_PARTITION)
+
+
+@lru_cache(maxsize=64)
+def _connect(
+    base_url: str | None, key: str | None, api: Dialect | None, bedrock_region: str | None
+) -> Model:
+    from turnkeep.models import connect
+
+    return connect(base_url, key, api=api, bedrock_region=bedrock_region)
