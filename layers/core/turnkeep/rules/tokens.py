@@ -20,9 +20,9 @@ __all__ = [
 UNLEARNED = 1000
 """A session's ratio of reported to estimated tokens, in thousandths, before any report."""
 
-_WITH_MARGIN = 1050
+_WITH_MARGIN = 1040
 # The next message may be of a kind that is estimated more tightly than those learned from.
-_LOWEST_RATIO = 920
+_LOWEST_RATIO = 880
 _FEWEST_TO_LEARN_FROM = 100
 
 _MESSAGE_FRAME = 4
