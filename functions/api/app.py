@@ -1,0 +1,5 @@
+"""Every route, as a buffered API Gateway handler."""
+
+from turnkeep.aws.api import handler
+
+__all__ = ["handler"]
