@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from botocore.session import Session
 
-_DEFAULTS = {"max_pool_connections": 64, "tcp_keepalive": True}
+_DEFAULTS: dict[str, Any] = {"max_pool_connections": 64, "tcp_keepalive": True}
 
 # A botocore client is safe to share, but the session that makes it is not.
 _making = threading.Lock()

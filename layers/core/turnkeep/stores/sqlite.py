@@ -32,12 +32,23 @@ _WAIT_SECONDS = 10
 _BATCH_SIZE = 1000
 _PURGE_SECONDS, _PURGE_SIZE = 60, 500
 
+# When SQLite rebalances a tree it leaves stray copies of rows, which `secure_delete` misses.
+# A page of padding pushes what follows it into overflow pages, which never move.
+_PAGE_BYTES = 1024
+_PADDING = f"zeroblob({_PAGE_BYTES})"
+
+_PRAGMAS = (
+    f"page_size = {_PAGE_BYTES}",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "secure_delete = ON",
+)
 _INDEX_FIELDS = [f"{index}_{part}" for index in items.INDEXES for part in ("group", "order")]
 _SCHEMA = [
     f"""CREATE TABLE IF NOT EXISTS items (
         partition TEXT NOT NULL, sort TEXT NOT NULL, ttl REAL, {" TEXT, ".join(_INDEX_FIELDS)} TEXT,
-        fields TEXT NOT NULL, PRIMARY KEY (partition, sort))""",
-    "CREATE TABLE IF NOT EXISTS blobs (name TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        padding BLOB, fields TEXT NOT NULL, PRIMARY KEY (partition, sort))""",
+    "CREATE TABLE IF NOT EXISTS blobs (name TEXT PRIMARY KEY, padding BLOB, data BLOB NOT NULL)",
     "CREATE INDEX IF NOT EXISTS by_ttl ON items (ttl) WHERE ttl IS NOT NULL",
     *(
         f"""CREATE INDEX IF NOT EXISTS by_{index}
@@ -46,7 +57,7 @@ _SCHEMA = [
         for index in items.INDEXES
     ),
 ]
-_WRITE = f"REPLACE INTO items VALUES (?, ?, ?, {'?, ' * len(_INDEX_FIELDS)}?)"
+_WRITE = f"REPLACE INTO items VALUES (?, ?, ?, {'?, ' * len(_INDEX_FIELDS)}{_PADDING}, ?)"
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 # Closing any descriptor of a file drops the whole process's locks on it, so no thread may open
@@ -72,7 +83,9 @@ class SqliteStore:
     def _open(self, database: str) -> None:
         self._lock = threading.Lock()
         self._next_purge = 0.0
-        self._log_holds_deleted = False
+        # A process may have died between deleting and emptying the log.
+        self._log_holds_deleted = True
+        self._log_is_pinned = False
         try:
             self._db = sqlite3.connect(
                 database, timeout=0, isolation_level=None, check_same_thread=False
@@ -80,7 +93,7 @@ class SqliteStore:
             self._close = weakref.finalize(self, self._db.close)
             # At exit a daemon thread may still be using the connection.
             self._close.atexit = False
-            for pragma in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
+            for pragma in _PRAGMAS:
                 self._execute(f"PRAGMA {pragma}").close()
             for statement in _SCHEMA:
                 self._execute(statement)
@@ -167,7 +180,7 @@ class SqliteStore:
         items.check_blob_name(name)
         with self._transaction():
             self._delete("blobs WHERE name = ?", name)
-            self._db.execute("INSERT INTO blobs VALUES (?, ?)", (name, data))
+            self._db.execute(f"INSERT INTO blobs VALUES (?, {_PADDING}, ?)", (name, data))
 
     def get_blob(self, name: str) -> bytes | None:
         items.check_blob_name(name)
@@ -225,12 +238,12 @@ class SqliteStore:
     def _empty_log(self) -> None:
         """`secure_delete` blanks the new copy of a page, but the log still has the old ones.
 
-        If another process stays in the way, the next write tries again.
+        If a long reader, such as a backup, pins the log, later writes try again without waiting.
         """
-        for _ in _attempts(0.25):
+        for _ in _attempts(0 if self._log_is_pinned else 0.25):
             busy, *_pages = self._execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            self._log_holds_deleted = self._log_is_pinned = bool(busy)
             if not busy:
-                self._log_holds_deleted = False
                 return
 
     def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
