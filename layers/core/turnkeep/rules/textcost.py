@@ -30,45 +30,45 @@ _OTHER_ASCII, _ACCENTED, _OTHER_SCRIPT = 13, 14, 15
 # A row for the kind before, and a column for the character's own, both in the order above.
 # fmt: off
 PAIR_PRICES = bytes((
-     27,   2,  17,  53,  80, 126, 100,  77,  99, 180,  83,  61,  67,   2,   2,   2,  # vowel
-      5,  22,  58,  30,  80,  80, 181,  59,  80, 176,  70,  28,  63,  72,  80,   2,  # hnrst
-      2,  15,  76,  63,  80,  80, 119,   3,  80,  80, 109,  14,  41, 112,  80,   2,  # consonant
-     27,  15,   2, 120,  80, 115, 175,  80,  80,  80,  98,  60, 123,  80,  80,  80,  # jkqvxz
-     15,  15,  15,  15,  71,   2, 200,  51,  80,  80,  80,  80,  80,  80,  80,  80,  # capital vowel
-     33,  15,   2, 120,  28,  51, 115,   2,  80,  80, 155,  74, 117, 140,  80,  80,  # capital
-     56,  80,  80,  84,  80, 180,  34,  58,  80,  80,  80,  56,  80,   4,  80,  80,  # digit
-     15,   2,   2, 101,   2,  27, 130,  80,  80,  44,  42,  93,  70,  33,  80,  26,  # space
-     80,  29,  80,  77,  80,  80, 200,  80,   9,  62,  96, 180,  80,  87,  80, 132,  # gap
-     50,  80,  80,  80, 124, 116, 100,  80,  80,   7,  80,  50,  50, 113,  80,  50,  # newline
-    105,  80,   2, 145,  84, 117, 100,  73, 140,  37,   2,  77,  80,   2,  80, 171,  # quote
-     39,  81,  33,  80,   2,   2, 150,  25,  80,  11,  19,   7,  59, 113,  80, 180,  # rule
-     35,   2,  83,   2,  87,  27, 114,  80, 165,   5,   2,  78,  36,  80,  80,  71,  # bracket
-     80, 180,  94,  80,  94, 180, 100,  79, 124,   2,  53,  80,  51,  90,  80, 105,  # other ASCII
-      2,   2, 174,  80,  80,  80, 100,  80,  80,  80,  80,  80,  80,  80,  80,   2,  # accented
-     23,   2,   2,  80,  80,  80, 100,   2,  80, 101,  80,  80,  80,  87,  80,   0,  # other script
+     25,   2,  17,  40,  80,  98, 100,  81,  80, 180,  88,  64,  74,   2,   2,  33,  # vowel
+      2,  21,  57,  15,  80,  80, 200,  57,  78, 158,  73,  34,  61,  31,  80,   2,  # hnrst
+      2,  13,  70,  71,  80,  96, 116,   3,  80,  80, 106,  22,  40,  91,  80,   2,  # consonant
+     27,  27,   2, 120,  80, 180, 169, 117,  80,  80,  80,  80, 121,  80, 120,  80,  # jkqvxz
+     15,  15,  15,  15,  71,   2, 200,  79,  94,  80,  72,  80,  80,  80,  80,  80,  # capital vowel
+     15,   7,   2, 120,  16,  51, 100,  80, 127,  80, 146,  78, 140, 103,  80,  80,  # capital
+     80,  80,  82,  80,  80, 180,  34,  55, 109,  80,  80,  42,  80,   2,  80,  80,  # digit
+     20,   6,   2, 120,   2,  56, 131,  80,  80,  50,  57,  86,  68,  35,  80,  42,  # space
+     80,  35,  73,   2,  80,  80, 200,  80,   7,  64,  83, 180,  80,  86,  80, 115,  # gap
+     50,  80,  93,  80, 124, 132, 100,  80,  77,   9,  80,  50,  80, 121,  80,  50,  # newline
+     84,  80,   2,  92,  80, 126, 100,  67, 162,  58,  13,  47,  92,   4,  80, 159,  # quote
+     53,  80,  37,  80,   2,   4, 141,  28,  80,   5,   6,   7,  76,  97,  80, 180,  # rule
+     37,  21,  80,   2,  97,   5, 106,  80, 174,   3,   2,  80,  42, 112,  80,  64,  # bracket
+     80, 180, 121,  80,  82, 180, 100,  64, 116,   2,  21,  80,  80,  90,  80, 121,  # other ASCII
+      2,  16, 156,  80,  80,  80, 100,  91,  80,  80,  80,  80,  80,  80,  80,   2,  # accented
+     11,   2,   2,  80,  80,  80, 100,   2,  80, 106,  80,  80,  80,  99,  80,  15,  # other script
 ))
 # fmt: on
 
 # By a code point's high byte in UTF-16: first, last, supplement.
 SCRIPT_PRICES = (
-    (0x01, 0x01, 20),  # Latin, extended
-    (0x03, 0x03, 42),  # Greek
-    (0x04, 0x04, 30),  # Cyrillic
-    (0x05, 0x05, 40),  # Armenian, Hebrew
-    (0x06, 0x06, 37),  # Arabic
-    (0x09, 0x09, 36),  # Devanagari, Bengali
-    (0x0A, 0x0A, 61),  # Gurmukhi, Gujarati
-    (0x0B, 0x0D, 45),  # Tamil to Sinhala
-    (0x0E, 0x0E, 44),  # Thai
-    (0x10, 0x10, 38),  # Georgian
-    (0x1E, 0x1E, 20),  # Vietnamese
-    (0x20, 0x20, 48),  # Punctuation
+    (0x01, 0x01, 10),  # Latin, extended
+    (0x03, 0x03, 27),  # Greek
+    (0x04, 0x04, 15),  # Cyrillic
+    (0x05, 0x05, 25),  # Armenian, Hebrew
+    (0x06, 0x06, 22),  # Arabic
+    (0x09, 0x09, 21),  # Devanagari, Bengali
+    (0x0A, 0x0A, 47),  # Gurmukhi, Gujarati
+    (0x0B, 0x0D, 31),  # Tamil to Sinhala
+    (0x0E, 0x0E, 29),  # Thai
+    (0x10, 0x10, 24),  # Georgian
+    (0x1E, 0x1E, 10),  # Vietnamese
+    (0x20, 0x20, 32),  # Punctuation
     (0x25, 0x25, 100),  # Box drawing
-    (0x30, 0x30, 66),  # Kana, CJK punctuation
-    (0x4E, 0x9F, 159),  # Han
-    (0xAC, 0xD7, 65),  # Hangul
-    (0xD8, 0xDF, 129),  # Half an emoji
-    (0xFF, 0xFF, 101),  # Full-width forms
+    (0x30, 0x30, 51),  # Kana, CJK punctuation
+    (0x4E, 0x9F, 144),  # Han
+    (0xAC, 0xD7, 50),  # Hangul
+    (0xD8, 0xDF, 123),  # Half an emoji
+    (0xFF, 0xFF, 100),  # Full-width forms
 )
 UNLISTED_SCRIPT_PRICE = 250  # A script that the vocabulary lacks is spelt out byte by byte.
 
@@ -89,7 +89,8 @@ COMMON_HAN_DISCOUNT = 113
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 # A run of spaces takes a token, as a tab does, while a single space joins the next word.
-_GAP = re.compile(rb"  {1,63}")
+# A long run is several gaps, cut so as to leave no single space over.
+_GAP = re.compile(rb"  {1,7}(?: (?! ))?")
 _CHUNK = 65_536  # Working memory stays small, however long the text.
 
 
