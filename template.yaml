@@ -1,8 +1,11 @@
 AWSTemplateFormatVersion: "2010-09-09"
-# The first fills in parameters before SAM reads the template. Without it SAM would not see that a
-# parameter had changed, and would leave the `live` aliases on their old versions.
-Transform: [AWS::LanguageExtensions, AWS::Serverless-2016-10-31]
+Transform: AWS::Serverless-2016-10-31
 Description: turnkeep, conversations and tool calls for language models
+
+Metadata:
+  cfn-lint:
+    config:
+      ignore_checks: [W1100]  # SAM CLI expands YAML merge keys before CloudFormation sees them.
 
 Parameters:
   Model:
@@ -125,6 +128,7 @@ Rules:
 Conditions:
   Streams: !Equals [!Ref Streaming, "true"]
   OnArm: !Equals [!Ref Architecture, arm64]
+  UsesSnapshots: !Equals [!Ref SnapStart, PublishedVersions]
   Traces: !Equals [!Ref Tracing, "true"]
   HasModelKey: !Not [!Equals [!Ref ModelKeySecret, ""]]
   HasBaseUrl: !Not [!Equals [!Ref ModelBaseUrl, ""]]
@@ -249,6 +253,14 @@ Resources:
   TurnPolicy:
     Type: AWS::IAM::ManagedPolicy
     Properties:
+      # SnapStart runs a published version, and SAM publishes none when only a parameter changes.
+      # A new description replaces this policy, and with it the versions that are named after it.
+      Description: !If
+        - UsesSnapshots
+        - !Sub >-
+          ${Model} ${ModelKeySecret} ${ModelBaseUrl} ${ModelApi} ${BedrockRegion} ${TimeZone}
+          ${CorsOrigins} ${LeaseSeconds} ${Architecture} ${MemorySize} ${Tracing}
+        - What a function needs to run a turn
       PolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -298,8 +310,9 @@ Resources:
       SkipBuild: true
     Properties:
       <<: &published
-        AutoPublishAlias: live
+        AutoPublishAlias: snapshot
         AutoPublishAliasAllProperties: true
+        VersionDescription: !Ref TurnPolicy
         VersionDeletionPolicy: Delete
         SnapStart: {ApplyOn: !Ref SnapStart}
       CodeUri: functions/api
@@ -456,7 +469,7 @@ Resources:
       # An edge API drops a stream that is silent for 30 seconds.
       EndpointConfiguration: {Type: REGIONAL}
       OpenApiVersion: 3.0.1
-      # Otherwise a change of Streaming would not reach the stage.
+      # Otherwise a change of Streaming or SnapStart would not reach the stage.
       AlwaysDeploy: true
       TracingEnabled: !If [Traces, true, false]
       MethodSettings:
@@ -505,7 +518,9 @@ Resources:
               x-amazon-apigateway-integration: &api-integration
                 type: aws_proxy
                 httpMethod: POST
-                uri: !Sub arn:${AWS::Partition}:apigateway:${AWS::Region}:lambda:path/2015-03-31/functions/${ApiFunction.Alias}/invocations
+                uri: !Sub
+                  - arn:${AWS::Partition}:apigateway:${AWS::Region}:lambda:path/2015-03-31/functions/${Target}/invocations
+                  - Target: &api-target !If [UsesSnapshots, !Ref ApiFunction.Alias, !GetAtt ApiFunction.Arn]
             head: *api
             post: *api
             put: *api
@@ -522,7 +537,9 @@ Resources:
                 - Streams
                 - type: aws_proxy
                   httpMethod: POST
-                  uri: !Sub arn:${AWS::Partition}:apigateway:${AWS::Region}:lambda:path/2021-11-15/functions/${StreamFunction.Alias}/response-streaming-invocations
+                  uri: !Sub
+                    - arn:${AWS::Partition}:apigateway:${AWS::Region}:lambda:path/2021-11-15/functions/${Target}/response-streaming-invocations
+                    - Target: &stream-target !If [UsesSnapshots, !Ref StreamFunction.Alias, !GetAtt StreamFunction.Arn]
                   responseTransferMode: STREAM
                   timeoutInMillis: 900000
                 - *api-integration
@@ -551,14 +568,14 @@ Resources:
         Action: lambda:InvokeFunction
         Principal: apigateway.amazonaws.com
         SourceArn: !Sub arn:${AWS::Partition}:execute-api:${AWS::Region}:${AWS::AccountId}:${Gateway}/*
-      FunctionName: !Ref ApiFunction.Alias
+      FunctionName: *api-target
 
   StreamPermission:
     Type: AWS::Lambda::Permission
     Condition: Streams
     Properties:
       <<: *gateway-invokes
-      FunctionName: !Ref StreamFunction.Alias
+      FunctionName: *stream-target
 
   # Logs
 
