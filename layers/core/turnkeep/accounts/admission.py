@@ -8,7 +8,7 @@ from turnkeep.accounts.limits import Limit
 from turnkeep.accounts.totals import month_key
 from turnkeep.errors import BudgetExceeded, RateLimited
 from turnkeep.rules.names import digest
-from turnkeep.stores.protocol import FORMAT, Key, Store, Update
+from turnkeep.stores.protocol import Key, Store, Update
 
 
 def check_budgets(
@@ -18,7 +18,7 @@ def check_budgets(
     today = day_of(now)
     months = store.get([month_key(tenant, user, today) for user in budgets])
     for (user, limit), month in zip(budgets.items(), months, strict=True):
-        days = {day: int(n) for day, n in month.fields.items() if day != "v"} if month else {}
+        days = {day: int(n) for day, n in month.fields.items()} if month else {}
         periods = (
             ("month", limit.tokens_per_month, sum(days.values()), "on the 1st, at 00:00 UTC"),
             ("day", limit.tokens_per_day, days.get(today, 0), "at 00:00 UTC"),
@@ -38,10 +38,10 @@ def count_turn(store: Store, tenant: str, user: str, allowed: int, now: float) -
     """
     minute, second = divmod(int(now), 60)
     key, mine = Key(rate_partition(tenant, user), str(minute)), secrets.token_hex(6)
-    fixed = {"v": FORMAT, "ttl": (minute + 2) * 60}
-    taken = len(store.update(Update(key, {**fixed, mine: 1})).fields) - len(fixed)
-    if taken > allowed:
-        store.update(Update(key, {**fixed, mine: None}))
+    ttl = (minute + 2) * 60
+    turns = store.update(Update(key, {"ttl": ttl, mine: 1})).fields.keys() - {"ttl"}
+    if len(turns) > allowed:
+        store.update(Update(key, {"ttl": ttl, mine: None}))
         raise RateLimited(
             f"This user may send {allowed} turns a minute. Try again in {60 - second} s."
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from turnkeep.rules.names import check_name, digest
 from turnkeep.rules.usage import Usage
-from turnkeep.stores.protocol import FORMAT, Key, Put, Store
+from turnkeep.stores.protocol import Key, Put, Store
 from turnkeep.stores.scan import items_under
 
 # A DynamoDB partition takes 1,000 writes a second.
@@ -57,7 +57,6 @@ def inbox_put(spend: Spend, now: float) -> Put:
     return Put(
         Key(f"inbox/{zlib.crc32(sort.encode()) % _SHARDS}", sort),
         {
-            "v": FORMAT,
             # A name that could not be part of a key would stop the totals of every tenant.
             "tenant": check_name(spend.tenant, "tenant"),
             "user": check_name(spend.user, "user"),

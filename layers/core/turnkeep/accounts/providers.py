@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -14,14 +14,15 @@ from turnkeep.accounts.cache import Clock
 from turnkeep.accounts.records import Records
 from turnkeep.accounts.secrets import read_secret
 from turnkeep.errors import InvalidRequest, ModelError
-from turnkeep.models.protocol import Model
+from turnkeep.models import Api, Model, connect
 from turnkeep.rules.names import DEFAULT, check_name
 from turnkeep.rules.schema import Schema
 from turnkeep.stores.protocol import Store
 
-Dialect = Literal["chat", "responses"]
-
 _PARTITION = "providers"
+
+# One client for each provider and key, so that its connections are reused.
+_connect = lru_cache(maxsize=64)(connect)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ class ProviderConfig(Schema):
     """
 
     base_url: str | None = None
-    api: Dialect | None = None
+    api: Api | None = None
     default_model: str | None = None
     bedrock_region: Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$")] | None = None
     key_secret: Annotated[str, Field(min_length=1)] | None = None
@@ -118,12 +119,3 @@ class Providers:
     def list(self) -> dict[str, ProviderConfig]:
         """The named providers."""
         return self._records.list(_PARTITION)
-
-
-@lru_cache(maxsize=64)
-def _connect(
-    base_url: str | None, key: str | None, api: Dialect | None, bedrock_region: str | None
-) -> Model:
-    from turnkeep.models import connect
-
-    return connect(base_url, key, api=api, bedrock_region=bedrock_region)

@@ -10,7 +10,7 @@ from turnkeep.accounts.cache import Cache, Clock
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import to_json
 from turnkeep.rules.names import check_name
-from turnkeep.stores.protocol import FORMAT, LAST, ConditionFailed, Delete, Item, Key, Put, Store
+from turnkeep.stores.protocol import LAST, ConditionFailed, Delete, Item, Key, Put, Store
 from turnkeep.stores.scan import items_under
 
 # How long another process may go on using a record that has changed.
@@ -26,7 +26,7 @@ def tenant_partition(tenant: str) -> str:
 
 def record_put(key: Key, body: Any) -> Put:
     """The write of one record, for use in a transaction."""
-    return Put(key, {"v": FORMAT, "body": to_json(body)})
+    return Put(key, {"body": to_json(body)})
 
 
 def delete_all(store: Store, partition: str) -> None:

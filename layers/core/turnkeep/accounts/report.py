@@ -14,12 +14,14 @@ from turnkeep.accounts.totals import DAY, WHO, day_key, usage_partition
 from turnkeep.errors import InvalidRequest
 from turnkeep.rules import limits
 from turnkeep.rules.schema import Schema
-from turnkeep.stores.protocol import LAST, Item, Store, Value
+from turnkeep.stores.protocol import LAST, Item, Key, Store, Value
 from turnkeep.stores.scan import items_between
 
 # A page ends early after passing over this many rows of other agents.
 _SCAN_ROWS = 20_000
-_SORT_KEY_BYTES = 1000
+
+# More than any real position, and less than the limit on a sort key.
+_POSITION_BYTES = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +110,7 @@ def _breakdown(store: Store, tenant: str, query: UsageQuery) -> tuple[list[Usage
     entries = _in_range(
         store, usage_partition(tenant, query.user), prefix, query, _position(query.cursor)
     )
-    keys = []
+    keys: list[Key] = []
     cursor = None
     for scanned, (key, fields) in enumerate(entries):
         position = key.sort.removeprefix(prefix)
@@ -135,8 +137,9 @@ def _position(cursor: str | None) -> str:
     if cursor is None:
         return ""
     try:
-        position = base64.urlsafe_b64decode(cursor)[:_SORT_KEY_BYTES].decode()
-        date.fromisoformat(position[:10])
+        position = base64.urlsafe_b64decode(cursor)[:_POSITION_BYTES].decode()
+        day, _ = position.split("/", 1)
+        date.fromisoformat(day)
     except ValueError:
         raise InvalidRequest(
             "`cursor` is not the `next_cursor` of an earlier page.", param="cursor"

@@ -19,7 +19,6 @@ from itertools import islice
 from turnkeep.accounts.inbox import Pending
 from turnkeep.rules.names import check_name, digest
 from turnkeep.stores.protocol import (
-    FORMAT,
     TRANSACTION_SIZE,
     Change,
     ConditionFailed,
@@ -104,10 +103,9 @@ def _changes(store: Store, batch: list[Pending], now: float) -> list[Change]:
     for spend in batch:
         if (counted := _counted(spend)) in stored:
             continue
-        mark = {"v": FORMAT, "ttl": int(now) + _REMEMBER_SECONDS}
-        changes[counted] = Put(counted, mark, expect={"v": None})
+        changes[counted] = Put(counted, {"ttl": int(now) + _REMEMBER_SECONDS}, expect={"ttl": None})
         if day_key(spend.tenant, spend.user, spend.day, spend.agent) not in stored:
-            changes[_who(spend)] = Put(_who(spend), {"v": FORMAT, "agent": spend.agent})
+            changes[_who(spend)] = Put(_who(spend), {"agent": spend.agent})
         for key, counts in _additions(spend).items():
             sums[key].update(counts)
     return [*changes.values(), *(_add(key, sums[key], stored.get(key)) for key in sums)]
@@ -116,7 +114,7 @@ def _changes(store: Store, batch: list[Pending], now: float) -> list[Change]:
 def _add(key: Key, counts: Counter[str], item: Item | None) -> Update:
     before = {name: item.fields.get(name) if item else None for name in counts}
     after = {name: int(before[name] or 0) + count for name, count in counts.items()}
-    return Update(key, {"v": FORMAT, **after}, expect=before)
+    return Update(key, after, expect=before)
 
 
 def _additions(spend: Pending) -> dict[Key, dict[str, int]]:
