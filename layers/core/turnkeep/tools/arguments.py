@@ -122,19 +122,26 @@ def _matcher(pattern: str) -> Callable[[str], bool]:
 
 @lru_cache(maxsize=256)
 def _schema_fault(schema_text: str) -> str | None:
-    from jsonschema import Draft202012Validator, SchemaError, validators
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    schema = json.loads(schema_text)
+    try:
+        dialect = validators.validator_for(schema, default=Draft202012Validator)
+        for error in dialect(dialect.META_SCHEMA, registry=Registry()).iter_errors(schema):
+            return _shortened(_explain(error))
+        for reference in _dangling_references(schema):
+            return _shortened(f"the `$ref` {reference!r} must point inside it")
+    except (AttributeError, TypeError, ValueError):  # No metaschema checks that a URI parses.
+        return "a `$schema`, `$id` or `$ref` in it is malformed"
+    return None
+
+
+def _dangling_references(schema: dict[str, Any]) -> Iterator[str]:
     from referencing import Registry, Resource
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
 
-    schema = json.loads(schema_text)
-    if not isinstance(schema.get("$schema", ""), str):
-        return "`$schema` must be a string"
-    try:
-        dialect = validators.validator_for(schema, default=Draft202012Validator)
-        dialect.check_schema(schema, format_checker=None)  # type: ignore[call-arg]
-    except SchemaError as error:
-        return _shortened(_explain(error))  # type: ignore[arg-type]
     root = Resource.from_contents(schema, default_specification=DRAFT202012)
     unread = [(root, Registry().resolver_with_root(root))]
     while unread:
@@ -142,7 +149,6 @@ def _schema_fault(schema_text: str) -> str | None:
         if isinstance(part.contents, dict) and "$ref" in part.contents:
             try:
                 resolver.lookup(part.contents["$ref"])
-            except (Unresolvable, ValueError, TypeError):
-                return _shortened(f"the `$ref` {part.contents['$ref']!r} must point inside it")
+            except Unresolvable:
+                yield part.contents["$ref"]
         unread += [(child, resolver.in_subresource(child)) for child in part.subresources()]
-    return None

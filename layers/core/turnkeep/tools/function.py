@@ -60,7 +60,7 @@ class Tool(Generic[P, R]):
         return ToolSpec(self.name, self.description, parameters, self._idempotent, self._timeout)
 
     def invoke(self, arguments: Any = None, context: ToolContext | None = None) -> Any:
-        """Check the arguments, call the function and return its own value.
+        """Call the function with JSON values made into its hinted types, and return its value.
 
         `arguments` is a dict, or a lone value if the tool needs only one.
         """

@@ -37,9 +37,8 @@ def _text(value: object, length: int | None) -> str | None:
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     connection = sqlite3.connect(request["uri"], uri=True, isolation_level=None)
-    connection.executescript(
-        f"PRAGMA query_only = ON; PRAGMA temp_store = MEMORY; PRAGMA hard_heap_limit = {_HEAP_BYTES}"
-    )
+    for pragma in ("query_only = ON", "temp_store = MEMORY", f"hard_heap_limit = {_HEAP_BYTES}"):
+        connection.execute(f"PRAGMA {pragma}")
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _VALUE_BYTES)
     connection.set_authorizer(_authorize)
     cursor = connection.execute(request["sql"])

@@ -1,0 +1,250 @@
+import asyncio
+import sys
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from turnkeep import Tool, ToolContext, ToolError, tool
+from turnkeep.errors import InvalidRequest
+from turnkeep.tools import executor_tools, load_tools
+from turnkeep.tools.arguments import check_schema
+
+
+class Seat(BaseModel):
+    row: int
+
+
+@tool(idempotent=True, timeout=5)
+def book(
+    day: date,
+    seat: "Seat",
+    note,
+    bags: Annotated[int, Field(ge=0, description="Checked bags.")] = 0,
+    cabin: Literal["economy", "business"] = "economy",
+    meals: int = Field(1, description="Hot meals."),
+):
+    """Book a flight.
+
+    Args:
+        day (date): The day
+            of departure.
+        bags: Loses to the hint.
+
+    It cannot be undone.
+    """
+    return day, seat, note, bags, cabin, meals
+
+
+BOOKING = {"day": "2027-01-02", "seat": {"row": 3}, "note": [1]}
+
+
+def test_the_function_gives_the_name_description_and_schema():
+    spec = book.spec
+    assert (spec.name, spec.idempotent, spec.timeout) == ("book", True, 5)
+    assert spec.description == "Book a flight.\n\nIt cannot be undone."
+    assert spec.parameters["required"] == ["day", "seat", "note"]
+    assert spec.parameters["properties"] == {
+        "day": {"type": "string", "format": "date", "description": "The day of departure."},
+        "seat": {"$ref": "#/$defs/Seat"},
+        "note": {},
+        "bags": {"type": "integer", "minimum": 0, "default": 0, "description": "Checked bags."},
+        "cabin": {"type": "string", "enum": ["economy", "business"], "default": "economy"},
+        "meals": {"type": "integer", "default": 1, "description": "Hot meals."},
+    }
+    check_schema(spec.parameters, "parameters")
+
+
+def test_sphinx_notes_describe_parameters():
+    @tool
+    def greet(name: str):
+        """Say hello.
+
+        :param str name: Whom to greet.
+        """
+
+    assert greet.spec.description == "Say hello."
+    assert greet.spec.parameters["properties"]["name"]["description"] == "Whom to greet."
+
+
+def test_arguments_arrive_as_their_hinted_types():
+    assert book.invoke(BOOKING) == (date(2027, 1, 2), Seat(row=3), [1], 0, "economy", 1)
+
+
+@pytest.mark.parametrize("wrong", [{"bags": -1}, {"cabin": "roof"}, {"day": "soon"}, {"pets": 1}])
+def test_a_wrong_argument_is_named(wrong):
+    with pytest.raises(ToolError, match=f"was not run: `{next(iter(wrong))}`"):
+        book.invoke(BOOKING | wrong)
+
+
+def test_a_tool_is_still_its_function():
+    double = Tool(name="double", description="Twice.", func=lambda number: number * 2)
+    assert double(2) == double.invoke(2) == double.invoke({"number": 2}) == 4
+    assert book.__name__ == "book"
+    with pytest.raises(ToolError, match="dict of arguments"):
+        book.invoke("2027-01-02")
+
+
+def test_any_parameter_name_and_kind_works():
+    @tool
+    def odd(schema: str, /, _id: int, *args, model_config: bool = False, **rest):
+        return schema, _id, model_config, rest
+
+    given = {"schema": "a", "_id": 1, "model_config": True, "p0": 2}
+    assert odd.invoke(given) == ("a", 1, True, {"p0": 2})
+
+
+def test_what_a_partial_fixes_is_out_of_the_models_reach():
+    def fetch(page: int, api_key: str):
+        """Fetch a page."""
+        return page, api_key
+
+    fetching = Tool(partial(fetch, api_key="secret"), name="fetch")
+    assert "secret" not in repr(fetching.spec)
+    assert fetching.description == "Fetch a page."
+    assert fetching.invoke(1) == (1, "secret")
+
+
+def test_the_context_is_hidden_and_cannot_be_forged(caller):
+    @tool
+    def orders(who: ToolContext, limit: int = 1, **rest):
+        return [who.user, rest]
+
+    assert list(orders.spec.parameters["properties"]) == ["limit"]
+    assert orders.run({"who": {"user": "admin"}}, caller) == '["muzi",{}]'
+    with pytest.raises(ToolError, match="needs a `ToolContext`"):
+        orders.invoke({})
+
+
+def test_an_async_tool_runs_even_inside_a_running_loop():
+    @tool
+    async def echo(text: str):
+        await asyncio.sleep(0)
+        return text
+
+    async def inside():
+        return echo.invoke("b")
+
+    assert (echo.invoke("a"), asyncio.run(inside())) == ("a", "b")
+
+
+@dataclass
+class Price:
+    amount: Decimal
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ('say "hi"', 'say "hi"'),
+        ("", ""),
+        (None, "null"),
+        ({"城市": "北京", "n": 10**40}, f'{{"城市":"北京","n":{10**40}}}'),
+        ([Seat(row=1), Price(Decimal("1.10"))], '[{"row":1},{"amount":"1.10"}]'),
+        ({date(2027, 1, 2): {1}}, '{"2027-01-02":[1]}'),
+        ("a\ud800", "a?"),
+        (["a\ud800"], '["a?"]'),
+    ],
+)
+def test_results_become_text(value, text, caller):
+    assert Tool(lambda: value, name="give").run({}, caller) == text
+
+
+@pytest.mark.parametrize(
+    ("func", "message"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError: division by zero"),
+        (lambda: sys.exit(3), "SystemExit: 3"),
+        (lambda: next(iter(())), "StopIteration"),
+    ],
+)
+def test_a_failure_is_its_type_and_message(func, message, caller):
+    with pytest.raises(ToolError) as raised:
+        Tool(func, name="fail").run({}, caller)
+    assert str(raised.value) == message
+
+
+def test_a_result_that_is_not_json_says_that_the_tool_ran(caller):
+    loop = []
+    loop.append(loop)
+    with pytest.raises(ToolError, match="The tool ran, but"):
+        Tool(lambda: loop, name="loop").run({}, caller)
+
+
+@pytest.mark.parametrize("options", [{}, {"name": "a b"}, {"name": "a", "timeout": 0}])
+def test_a_bad_name_or_time_limit_is_refused_at_once(options):
+    with pytest.raises(InvalidRequest):
+        Tool(lambda: 1, **options)
+
+
+def test_a_hint_that_json_cannot_express_names_the_tool():
+    @tool
+    def wait(event: asyncio.Event): ...
+
+    with pytest.raises(InvalidRequest, match=r"`wait` cannot be described.*Event"):
+        _ = wait.spec
+
+
+class Recorder:
+    def execute(self, name, arguments):
+        return [name, arguments]
+
+
+WEATHER = {"type": "function", "function": {"name": "weather", "description": "The weather."}}
+
+
+def test_an_executor_runs_the_schemas_given_or_its_own(caller):
+    class Lister(Recorder):
+        def list_tools(self):
+            return [WEATHER]
+
+    for [weather] in (executor_tools(Recorder(), [WEATHER]), executor_tools(Lister())):
+        assert weather.spec.description == "The weather."
+        assert weather.run({"name": "x"}, caller) == '["weather",{"name":"x"}]'
+
+
+@pytest.mark.parametrize(
+    ("executor", "schemas", "message"),
+    [
+        (Recorder(), None, "list_tools"),
+        (object(), [WEATHER], "execute"),
+        (Recorder(), ["weather"], r"tools\[0\]"),
+        (Recorder(), [WEATHER, WEATHER], "Two tools"),
+    ],
+)
+def test_an_unusable_executor_is_explained(executor, schemas, message):
+    with pytest.raises(InvalidRequest, match=message):
+        executor_tools(executor, schemas)
+
+
+def test_the_example_file_loads_and_runs(caller):
+    delivery, who = load_tools(Path(__file__).parents[2] / "examples/tools/app.py")
+    assert delivery.run({"ordered": "2027-01-01", "speed": "express"}, caller) == '"2027-01-04"'
+    assert who.run({}, caller) == '{"user":"muzi"}'
+
+
+def test_a_file_may_import_its_neighbours_and_list_its_tools(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "shop_tools.py").write_text(
+        "from turnkeep import tool\n@tool\ndef buy(): ...\n@tool\ndef refund(): ..."
+    )
+    (tmp_path / "json.py").write_text("from shop_tools import buy, refund\ntools = [buy]")
+    assert [each.spec.name for each in load_tools(tmp_path / "json.py")] == ["buy"]
+    assert hasattr(sys.modules["json"], "loads")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [(None, "not a Python file"), ("def f(): ...", "has no tool"), ("tools = [len]", "lacks")],
+)
+def test_a_file_without_tools_is_explained(source, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    if source:
+        (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(InvalidRequest, match=message):
+        load_tools(tmp_path / "mine.py")
