@@ -7,8 +7,10 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from tests.support.aws import mocked_aws
 from tests.support.postgres import postgres_server
 from turnkeep import ToolError
+from turnkeep.clients import aws_client
 from turnkeep.errors import InvalidRequest
 from turnkeep.rules.settings import Settings
 from turnkeep.tools import load_tools
@@ -251,11 +253,16 @@ def test_cleaning_leaves_a_query_as_it_is(sql):
     assert clean_sql(sql) == sql
 
 
-def test_the_function_reads_its_url_from_the_environment(sqlite, monkeypatch, caller):
-    monkeypatch.setenv("TURNKEEP_SQL_URL", sqlite)
+@pytest.mark.parametrize("suffix", ["", "_SECRET"])
+def test_the_function_reads_its_url_or_the_secret_that_holds_it(
+    suffix, sqlite, monkeypatch, caller
+):
+    monkeypatch.setenv(f"TURNKEEP_SQL_URL{suffix}", "shop-url" if suffix else sqlite)
     handler = runpy.run_path(str(ROOT / "functions/tools/sql/app.py"))["handler"]
     event = run_event("sql_query", {"query": "SELECT * FROM customer"}, caller)
-    assert handler(event, None) == {"content": CUSTOMERS}
+    with mocked_aws():
+        aws_client("secretsmanager").create_secret(Name="shop-url", SecretString=sqlite)
+        assert handler(event, None) == {"content": CUSTOMERS}
 
 
 @pytest.mark.skipif(not CHINOOK.exists(), reason="../shared/data/chinook.sqlite is absent")
