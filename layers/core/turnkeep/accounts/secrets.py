@@ -2,18 +2,25 @@
 
 import time
 
-from turnkeep.accounts.cache import Cache
+from turnkeep.accounts.cache import Cache, Clock
 from turnkeep.errors import TurnkeepError
 
 # How long a rotated secret may go unnoticed.
 SECRET_SECONDS = 300
 
-_cache: Cache[str, str] = Cache(SECRET_SECONDS, time.time)
+
+class Secrets:
+    """Reads secrets through a cache."""
+
+    def __init__(self, clock: Clock = time.time) -> None:
+        self._cache: Cache[str, str] = Cache(SECRET_SECONDS, clock)
+
+    def read(self, reference: str) -> str:
+        """The text of a secret, at most five minutes old."""
+        return self._cache.get(reference, lambda: fetch_secret(reference))
 
 
-def read_secret(reference: str) -> str:
-    """The text of a secret, cached for five minutes."""
-    return _cache.get(reference, lambda: fetch_secret(reference))
+read_secret = Secrets().read
 
 
 def fetch_secret(reference: str) -> str:
