@@ -1,7 +1,7 @@
 """The Chat Completions dialect, which nearly every provider speaks a little differently."""
 
 from collections.abc import Iterator, Mapping, Set
-from typing import Any
+from typing import Any, ClassVar
 
 from turnkeep.models.chat_calls import Calls
 from turnkeep.models.chat_options import chat_settings
@@ -42,7 +42,7 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 class Chat:
     """One call to `/chat/completions`."""
 
-    path = "/chat/completions"
+    path: ClassVar[str] = "/chat/completions"
 
     def __init__(self, request: ModelRequest, origin: str) -> None:
         self.finished = False

@@ -23,7 +23,7 @@ def chat_settings(request: ModelRequest, limit_name: str) -> Json:
             body[_RENAMED.get(name, name)] = value
         elif name == "max_output_tokens":
             given = [limit for limit in ("max_tokens", "max_completion_tokens") if limit in body]
-            body |= dict.fromkeys(given or [limit_name], value)
+            body[given[0] if given else limit_name] = value
         elif name == "top_logprobs":
             body |= {"logprobs": True, "top_logprobs": value} if value else {}
         elif name == "text.format":

@@ -31,7 +31,7 @@ class Dialect(Protocol):
         """The request as the provider takes it."""
 
     def quirk(self, refusal: str) -> str | None:
-        """The quirk that would explain a refusal."""
+        """The quirk that would explain a refusal, given in lower case."""
 
     def read_whole(self, body: Json) -> Iterable[Delta]:
         """Take a reply that was not streamed."""

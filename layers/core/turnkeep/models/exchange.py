@@ -120,7 +120,8 @@ class Exchange:
 
     def _options(self, attempt: int) -> RequestOptions:
         own = self._client.timeout
-        seconds = max(0.001, min(self.remaining, getattr(own, "read", own) or self._timeout))
+        patience = own if isinstance(own, float | int | None) else own.read
+        seconds = max(0.001, min(self.remaining, patience or self._timeout))
         return {
             "max_retries": 0,  # The SDK would sleep and retry past the deadline.
             "timeout": httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS)),

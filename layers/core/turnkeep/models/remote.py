@@ -64,7 +64,8 @@ class RemoteModel:
             try:
                 response = exchange.post(call.path, body, attempt)
             except APIStatusError as refusal:
-                quirk = refusal.status_code in (400, 404, 422) and call.quirk(str(refusal.body))
+                said = str(refusal.body).lower()
+                quirk = refusal.status_code in (400, 404, 422) and call.quirk(said)
                 if quirk and (amended := call.body(stream, quirks | {quirk})) != body:
                     body, quirks = amended, quirks | {quirk}
                     continue

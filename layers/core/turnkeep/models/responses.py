@@ -1,7 +1,7 @@
 """The Responses dialect, used statelessly: the provider stores nothing."""
 
 from collections.abc import Iterator, Mapping, Set
-from typing import Any
+from typing import Any, ClassVar
 
 from turnkeep.models.dialect import (
     Delta,
@@ -31,7 +31,7 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed")
 class Responses:
     """One call to `/responses`."""
 
-    path = "/responses"
+    path: ClassVar[str] = "/responses"
 
     def __init__(self, request: ModelRequest, origin: str) -> None:
         self.finished = False

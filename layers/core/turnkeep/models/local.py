@@ -1,0 +1,146 @@
+"""A small model in this process, for trying things out with no provider. It only writes text."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from turnkeep.errors import ContextOverflow, InvalidRequest, ModelError, ModelTimeout
+from turnkeep.models.chat_options import chat_settings
+from turnkeep.models.dialect import Json, assistant_message
+from turnkeep.models.failures import redact
+from turnkeep.models.protocol import Listener, ModelRequest, Reply
+from turnkeep.rules.messages import SYSTEM_ROLES, as_transcript, has_media, text_of
+from turnkeep.rules.usage import Usage
+
+DEFAULT_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A model this small wanders when it samples, and takes on the persona of its built-in prompt.
+_SYSTEM = "You are a helpful assistant."
+_DEFAULTS = {"max_tokens": 256, "temperature": 0}
+_SAMPLING = {
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+}
+_MOOT = {
+    *("tools", "tool_choice", "parallel_tool_calls", "user", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "service_tier"),
+}
+
+
+class LocalModel:
+    """A model from the Hugging Face hub by name, or from a folder. Creating it loads it."""
+
+    def __init__(self, name: str = DEFAULT_NAME) -> None:
+        os.environ.setdefault("RUST_LOG", "error")  # The engine logs to standard output.
+        try:
+            import mistralrs
+
+            self._runner = mistralrs.Runner(mistralrs.Which.Plain(model_id=_folder(name)))
+        except ImportError:
+            raise ModelError(
+                "The local model needs an extra: pip install 'turnkeep[local]'.", retryable=False
+            ) from None
+        except Exception as error:
+            raise ModelError(
+                f"The local model `{name}` could not be loaded: {redact(str(error), '')}",
+                retryable=False,
+            ) from error
+        self.name = name
+        self._new_request = mistralrs.ChatCompletionRequest
+        self._busy = threading.Lock()
+
+    def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
+        """Write a reply. Calls take turns, since one already uses every core."""
+        deadline = time.monotonic() + request.timeout
+        arguments = {"messages": _messages(request), **_sampling(request)}
+        chunks: SimpleQueue[Any] = SimpleQueue()
+        over = threading.Event()
+        if listener is not None:
+            stopped = ModelError("The model call was stopped.", retryable=False)
+            listener.on_stop(lambda: chunks.put(stopped))
+        threading.Thread(target=self._generate, args=(arguments, chunks, over)).start()
+        text = ""
+        try:
+            while not isinstance(chunk := _next(chunks, deadline), Exception):
+                choice = chunk.choices[0]
+                text += choice.delta.content or ""
+                if listener is not None and choice.delta.content:
+                    listener.delta("text", choice.delta.content)
+                if choice.finish_reason in ("stop", "length"):
+                    used = chunk.usage
+                    usage = used and Usage(used.prompt_tokens, used.completion_tokens)
+                    message = assistant_message(text, "", ())
+                    return Reply(message, None, self.name, choice.finish_reason, usage)
+            raise chunk
+        finally:
+            over.set()
+
+    def _generate(self, arguments: Json, chunks: SimpleQueue[Any], over: threading.Event) -> None:
+        try:
+            with self._busy:
+                if over.is_set():
+                    return
+                request = self._new_request(model="default", stream=True, **arguments)
+                stream: Any = self._runner.send_chat_completion_request(request)
+                for chunk in stream:
+                    chunks.put(chunk)
+                    if over.is_set():
+                        return
+            chunks.put(ModelError("The local model stopped before the reply was finished."))
+        except Exception as error:  # noqa: BLE001 - raised again by the thread that waits
+            if "sequence length is greater" in str(error):
+                chunks.put(ContextOverflow("The request is too long for the local model."))
+            else:
+                said = redact(str(error), "")
+                chunks.put(ModelError(f"The local model failed: {said}", retryable=False))
+
+
+def _folder(name: str) -> str:
+    if Path(name).is_dir():
+        return name
+    # The engine's own downloader ignores the system's certificates, so it fails behind a proxy.
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.jinja", "*.safetensors"]
+    return str(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+
+
+def _next(chunks: SimpleQueue[Any], deadline: float) -> Any:
+    try:
+        return chunks.get(timeout=max(0, deadline - time.monotonic()))
+    except Empty:
+        return ModelTimeout("The local model did not finish its reply in time.")
+
+
+def _sampling(request: ModelRequest) -> Json:
+    settings = chat_settings(request, "max_tokens")
+    if settings.get("tool_choice", "auto") not in ("auto", "none"):
+        raise _needs_a_provider("calls no tools", "tool_choice")
+    if unknown := settings.keys() - _SAMPLING - _MOOT:
+        raise _needs_a_provider(f"has no setting `{min(unknown)}`", min(unknown))
+    return _DEFAULTS | {name: settings[name] for name in settings.keys() & _SAMPLING}
+
+
+def _messages(request: ModelRequest) -> list[dict[str, str]]:
+    # Media further back is only mentioned, or the session could never go on.
+    if has_media(request.messages[-1]):
+        raise _needs_a_provider("reads only text, not images, audio or files", "content")
+    messages = [_as_text(message) for message in request.messages]
+    if messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _SYSTEM})
+    return messages
+
+
+def _as_text(message: Mapping[str, Any]) -> dict[str, str]:
+    role = "system" if message["role"] in SYSTEM_ROLES else message["role"]
+    plain = role != "tool" and not (message.get("tool_calls") or has_media(message))
+    text = text_of(message) if plain else as_transcript([message])
+    return {"role": "user" if role == "tool" else role, "content": text}
+
+
+def _needs_a_provider(lack: str, param: str) -> InvalidRequest:
+    return InvalidRequest(f"The local model {lack}. Set up a provider for that.", param=param)

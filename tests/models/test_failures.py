@@ -1,0 +1,153 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.listening import Ear, request
+from tests.support.provider import Fail, FakeProvider, Gate, Raw, Say
+from turnkeep.errors import ContextOverflow, ModelError, ModelTimeout
+
+
+def error_for(provider, step):
+    provider.default = step
+    with pytest.raises(ModelError) as caught:
+        provider.model(max_retries=0).complete(request())
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        Fail(400, "Bad request", "context_length_exceeded"),
+        Raw("<html>nginx</html>", "text/html", 413),
+        Fail(400, "prompt is too long: 210000 tokens > 200000 maximum"),
+        Fail(400, "Input is too long for requested model."),
+        Fail(500, "the request exceeds the available context size"),
+        Raw([{"error": {"message": "The input token count (9) exceeds the maximum"}}], status=400),
+        Raw({"error": {"message": "maximum context length is 8192 tokens", "code": 400}}),
+    ],
+)
+def test_overflow_is_known_in_its_many_shapes(provider, step):
+    assert isinstance(error_for(provider, step), ContextOverflow)
+
+
+@pytest.mark.parametrize(
+    ("step", "retryable", "words"),
+    [
+        (Fail(429, "Too many tokens, please wait before trying again."), True, "429"),
+        (Fail(400, "Too many tokens, please wait before trying again."), True, "please wait"),
+        (Fail(429, "Pay up", "insufficient_quota"), False, "Pay up"),
+        (Fail(404, "No model `m`"), False, "No model"),
+        (Fail(401), False, "API key"),
+        (Fail(503), True, "503"),
+        (Fail(500, headers={"x-should-retry": "false"}), False, "500"),
+        (Raw([{"error": {"code": 400, "message": "Bad schema"}}], status=400), False, "Bad schema"),
+        (Raw("<html>Sign in</html>", "text/html"), False, "base URL"),
+        (Raw({"choices": []}), True, "no choices"),
+        (Raw({"choices": [7]}), True, "not the JSON"),
+        (Raw({"choices": [{"message": {}, "finish_reason": "error"}]}), True, "`error`"),
+    ],
+)
+def test_an_error_names_its_cause_and_whether_to_retry(provider, step, retryable, words):
+    error = error_for(provider, step)
+    assert (type(error), error.retryable) == (ModelError, retryable)
+    assert words in error.message
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 500])
+def test_an_error_never_holds_the_key(provider, status):
+    provider.api_key = "an-unusual-key"
+    error = error_for(provider, Fail(status, "Saw an-unusual-key and sk-proj-****abcd"))
+    assert "unusual" not in error.message
+    assert "abcd" not in error.message
+    assert error.__cause__ is None
+
+
+def test_a_provider_that_is_down_is_named():
+    with FakeProvider() as gone:
+        pass
+    with pytest.raises(ModelError, match="could not be reached") as caught:
+        gone.model(max_retries=0).complete(request())
+    assert caught.value.retryable
+
+
+def test_passing_failures_are_retried_as_often_as_the_client_says(provider, ask):
+    provider.script(Fail(500), Fail(429), "At last", Fail(500), Fail(500), Fail(500))
+    assert ask().message["content"] == "At last"
+    with pytest.raises(ModelError):
+        ask()
+    assert len(provider.requests) == 6
+
+
+def test_no_retry_waits_past_the_deadline(provider, ask):
+    provider.script(Fail(429, headers={"retry-after": "60"}))
+    with pytest.raises(ModelError, match="429"):
+        ask(timeout=30)
+
+
+@pytest.mark.parametrize("cut", ["break", "error", "end"])
+def test_a_stream_that_ends_early_is_an_error(provider, model, cut):
+    provider.script(Say("one two three", cut=cut, after=2))
+    ear = Ear()
+    with pytest.raises(ModelError) as caught:
+        model.complete(request(), ear)
+    assert caught.value.retryable
+    assert (ear.heard["text"], len(provider.requests)) == ("one two", 1)
+
+
+@pytest.mark.parametrize(
+    "say", [Say("a b", cut="stall"), Say("a b", cut="stall", after=1), Say("a " * 500, pace=0.02)]
+)
+def test_the_timeout_bounds_the_whole_call(provider, ask, say):
+    provider.script(say)
+    with pytest.raises(ModelTimeout):
+        ask(timeout=0.2)
+    assert provider.hung_up.wait(10)
+
+
+def test_a_shorter_timeout_on_the_client_holds(provider):
+    provider.script(Say(cut="stall"))
+    with pytest.raises(ModelTimeout):
+        provider.model(timeout=0.1).complete(request())
+
+
+def test_hanging_up_frees_a_stalled_stream_and_closes_its_connection(provider, model):
+    provider.script(Say("one two", cut="stall", after=1))
+    ear = Ear()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(model.complete, request(timeout=30), ear)
+        assert ear.first.wait(10)
+        ear.hang_up()
+        assert "stopped" in str(running.exception(10))
+    assert provider.hung_up.wait(10)
+
+
+def test_hanging_up_works_before_the_first_byte(provider, model):
+    gate, ear = Gate(), Ear()
+    provider.script(Say("one two", gate=gate, pace=1))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(model.complete, request(timeout=30), ear)
+        gate.wait_for_arrival()
+        ear.hang_up()
+        assert "stopped" in str(running.exception(10))
+    gate.open()
+    assert provider.hung_up.wait(10)
+
+
+def test_a_late_hang_up_spares_the_next_call_on_that_connection(provider, model):
+    earlier, later = Ear(), Ear()
+    model.complete(request(), earlier)
+    provider.script(Say("one two three", pace=0.01))
+    later.delta = lambda *_: earlier.hang_up()
+    assert model.complete(request(), later).message["content"] == "one two three"
+    assert provider.connections == 1
+
+
+def test_a_listeners_error_passes_through_and_ends_the_call(provider, model):
+    class Deaf(Ear):
+        def delta(self, kind, text):
+            raise KeyError(text)
+
+    provider.script(Say("one two", cut="stall", after=1))
+    with pytest.raises(KeyError, match="one"):
+        model.complete(request(), Deaf())
+    assert provider.hung_up.wait(10)

@@ -1,0 +1,38 @@
+"""A `Listener` that keeps what it hears, and the requests that model tests share."""
+
+import threading
+
+from turnkeep.models import ModelRequest
+
+HELLO = {"role": "user", "content": "Hello"}
+
+
+class Ear:
+    def __init__(self):
+        self.heard = {"text": "", "reasoning": ""}
+        self.first = threading.Event()
+        self.hang_up = None
+
+    def delta(self, kind, text):
+        self.heard[kind] += text
+        self.first.set()
+
+    def on_stop(self, hang_up):
+        self.hang_up = hang_up
+
+
+def request(*messages, **fields):
+    return ModelRequest("m", messages or [HELLO], **fields)
+
+
+def function(name, **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def answered(reply):
+    """The history after `reply`, with a result for each of its calls."""
+    results = [
+        {"role": "tool", "tool_call_id": made["id"], "content": "done"}
+        for made in reply.message.get("tool_calls", ())
+    ]
+    return [HELLO, {**reply.message, "native": reply.native}, *(results or [HELLO])]
