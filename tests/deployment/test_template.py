@@ -1,0 +1,147 @@
+"""The template after SAM's transform, which is what CloudFormation runs."""
+
+import json
+import re
+
+import boto3
+import pytest
+
+from tests.deployment.programs import locked, run
+from tests.support.aws import mocked_aws
+from turnkeep.stores import DynamoStore
+
+LONG_ROUTES = {
+    ("post", "/v1/sessions"),
+    ("post", "/v1/sessions/{id}/fork"),
+    ("post", "/v1/sessions/{id}/messages"),
+    ("post", "/v1/sessions/{id}/turns"),
+    ("get", "/v1/sessions/{id}/turns/{turn_id}/events"),
+    ("post", "/v1/sessions/{id}/turns/{turn_id}/resume"),
+    ("post", "/v1/responses"),
+    ("get", "/v1/responses/{id}"),
+    ("delete", "/v1/users/{id}"),
+    ("get", "/v1/users/{id}/export"),
+}
+METHODS = {"get", "head", "post", "put", "patch", "delete", "options"}
+
+
+@pytest.fixture(scope="module")
+def paths(resources):
+    return resources["Gateway"]["Properties"]["Body"]["paths"]
+
+
+def integrations(paths, *, streaming):
+    found = {}
+    for path, methods in paths.items():
+        for method, operation in methods.items():
+            integration = operation["x-amazon-apigateway-integration"]
+            if "Fn::If" in integration:
+                condition, when_true, when_false = integration["Fn::If"]
+                assert condition == "Streams"
+                integration = when_true if streaming else when_false
+            found[method, path] = integration
+    return found
+
+
+def function_of(integration):
+    return integration["uri"]["Fn::Sub"][1]["Target"]["Fn::If"][2]["Fn::GetAtt"][0]
+
+
+def resource_for(paths, path):
+    """The gateway's choice, if it never goes back: a literal part, else the variable one."""
+    chosen = ""
+    for part in path.strip("/").split("/"):
+        children = [known for known in paths if known.rpartition("/")[0] == chosen]
+        variable = next((child for child in children if child.endswith("}")), None)
+        chosen = f"{chosen}/{part}" if f"{chosen}/{part}" in children else variable
+        if chosen is None or chosen.endswith("+}"):
+            break
+    return chosen
+
+
+def test_cfn_lint_finds_nothing(translated):
+    assert run(locked("sam", "cfn-lint"), translated).strip() == ""
+
+
+def test_long_routes_and_no_others_are_streamed_for_fifteen_minutes(paths, resources):
+    routes = integrations(paths, streaming=True)
+
+    assert {route for route in routes if function_of(routes[route]) != "ApiFunction"} == LONG_ROUTES
+    for route in LONG_ROUTES:
+        assert function_of(routes[route]) == "StreamFunction"
+        assert routes[route]["responseTransferMode"] == "STREAM"
+        assert routes[route]["timeoutInMillis"] == 900_000
+        assert routes[route]["uri"]["Fn::Sub"][0].endswith(
+            "/2021-11-15/functions/${Target}/response-streaming-invocations"
+        )
+    assert resources["StreamFunction"]["Properties"]["Timeout"] == 900
+    assert resources["Gateway"]["Properties"]["EndpointConfiguration"] == {"Types": ["REGIONAL"]}
+
+
+def test_without_streaming_every_route_is_buffered(paths):
+    for integration in integrations(paths, streaming=False).values():
+        assert function_of(integration) == "ApiFunction"
+        assert "responseTransferMode" not in integration
+
+
+def test_every_gateway_resource_answers_every_method(paths):
+    for path, methods in paths.items():
+        assert methods.keys() == METHODS, path
+        assert (path.rpartition("/")[0] or "/") in paths, f"the parent of {path} has no methods"
+
+
+def test_no_resource_has_two_variable_children(paths):
+    parents = [path.rpartition("/")[0] for path in paths if path.endswith("}")]
+    assert len(parents) == len(set(parents))
+
+
+def test_the_table_is_the_one_that_the_store_creates(resources):
+    with mocked_aws():
+        DynamoStore("created", "created").create()
+        dynamodb = boto3.client("dynamodb")
+        created = dynamodb.describe_table(TableName="created")["Table"]
+        expiry = dynamodb.describe_time_to_live(TableName="created")["TimeToLiveDescription"]
+    declared = resources["Table"]["Properties"]
+
+    def shape(table):
+        return (
+            table["KeySchema"],
+            {
+                each["AttributeName"]: each["AttributeType"]
+                for each in table["AttributeDefinitions"]
+            },
+            {
+                index["IndexName"]: (index["KeySchema"], index["Projection"])
+                for index in table["GlobalSecondaryIndexes"]
+            },
+        )
+
+    assert shape(declared) == shape(created)
+    assert declared["TimeToLiveSpecification"]["AttributeName"] == expiry["AttributeName"]
+
+
+def test_the_data_is_private_and_outlives_the_stack(resources):
+    table, bucket = resources["Table"], resources["Bucket"]
+
+    for kept in (table, bucket):
+        assert kept["DeletionPolicy"] == "RetainExceptOnCreate"
+        assert kept["UpdateReplacePolicy"] == "Retain"
+    assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"]
+    assert list(bucket["Properties"]["PublicAccessBlockConfiguration"].values()) == [True] * 4
+    assert "VersioningConfiguration" not in bucket["Properties"]
+
+
+@pytest.mark.parametrize("function", ["ApiFunction", "StreamFunction"])
+def test_changing_any_parameter_of_a_function_renews_its_snapshot(resources, translated, function):
+    template = json.loads(translated.read_text())
+    text = json.dumps(resources[function]["Properties"])
+    text += "".join(
+        json.dumps(rule) for name, rule in template["Conditions"].items() if f'"{name}"' in text
+    )
+    used = set(re.findall(r'"Ref": "(\w+)"', text)) & template["Parameters"].keys()
+    (version,) = (r for name, r in resources.items() if name.startswith(f"{function}Version"))
+    condition, description, _ = resources["TurnPolicy"]["Properties"]["Description"]["Fn::If"]
+
+    assert version["Properties"]["Description"] == {"Ref": "TurnPolicy"}
+    assert condition == "UsesSnapshots"
+    assert set(re.findall(r"\$\{(\w+)\}", description["Fn::Sub"])) == used - {"SnapStart"}
