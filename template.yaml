@@ -151,6 +151,9 @@ Globals:
     Tracing: !If [Traces, Active, PassThrough]
     LoggingConfig:
       LogGroup: !Ref FunctionLogs
+    Environment:
+      Variables:
+        AWS_DATA_PATH: /opt/all-aws-services
 
 Resources:
   # Storage
@@ -322,6 +325,8 @@ Resources:
       Policies: [!Ref TurnPolicy]
       Environment:
         Variables: &environment
+          # To start sooner, botocore is shown only the services that turnkeep calls.
+          AWS_DATA_PATH: ""
           TURNKEEP_TABLE: !Ref Table
           TURNKEEP_BUCKET: !Ref Bucket
           TURNKEEP_EVENT_BUS: !Ref EventBus

@@ -6,7 +6,6 @@ both: native modules lie side by side, under the file names that each interprete
 
 import argparse
 import compileall
-import gzip
 import json
 import shutil
 import subprocess
@@ -29,8 +28,9 @@ def build_layer(target: Path) -> None:
         packages / "turnkeep",
         ignore=shutil.ignore_patterns("__pycache__", "cli"),
     )
+    # The template points tools here, since an operator's own may call any service.
+    shutil.copytree(packages / "botocore/data", target / "all-aws-services")
     trim_botocore(packages / "botocore/data")
-    shutil.rmtree(packages / "boto3/data")
     precompile(packages, "/opt/python")
 
 
@@ -79,15 +79,12 @@ def merge(source: Path, target: Path) -> None:
 
 
 def trim_botocore(data: Path) -> None:
-    """Keep the services in use. botocore reads all of this index to make its first client."""
+    """Keep the services in use. To make its first client, botocore looks through them all."""
     for service in data.iterdir():
         if service.is_dir() and service.name not in AWS_SERVICES:
             shutil.rmtree(service)
 
-    for index in data.glob("endpoints.json*"):
-        with (gzip.open if index.suffix == ".gz" else open)(index, "rb") as file:
-            endpoints = json.load(file)
-        index.unlink()
+    endpoints = json.loads((data / "endpoints.json").read_bytes())
     for partition in endpoints["partitions"]:
         services = partition["services"]
         partition["services"] = {name: services[name] for name in services if name in AWS_SERVICES}

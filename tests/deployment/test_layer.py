@@ -64,6 +64,14 @@ def test_the_layer_can_make_every_aws_client_that_it_names(layer, lambda_python)
     run(lambda_python, "-B", "-c", make, *services, env={"PYTHONPATH": str(layer)}, cwd=layer)
 
 
+def test_a_tool_can_call_any_aws_service(layer, lambda_python, resources):
+    variables = resources["GetDateFunction"]["Properties"]["Environment"]["Variables"]
+    data = variables["AWS_DATA_PATH"].replace("/opt", str(layer.parent))
+    code = "import boto3; boto3.client('ses'); boto3.resource('sqs')"
+
+    run(lambda_python, "-B", "-c", code, env={"PYTHONPATH": str(layer), "AWS_DATA_PATH": data})
+
+
 def test_the_layer_leaves_out_what_only_a_laptop_needs(layer):
     for name in ("click", "rich", "mistralrs", "psycopg", "turnkeep/cli"):
         assert not (layer / name).exists()
