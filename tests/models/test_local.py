@@ -22,11 +22,12 @@ def local():
     return LocalModel(str(Path(weights).parent))
 
 
-def test_it_uses_a_name_that_it_was_told(local):
-    told = {"role": "user", "content": "Hello, I am muzi"}
+@pytest.mark.parametrize("name", ["muzi", "Ingrid", "Tariq"])
+def test_it_uses_a_name_that_it_was_told(local, name):
+    told = {"role": "user", "content": f"Hello, I am {name}"}
     greeting, ear = local.complete(request(told)).message, Ear()
     reply = local.complete(request(told, greeting, {"role": "user", "content": "Who am I?"}), ear)
-    assert "muzi" in reply.message["content"].lower()
+    assert name in reply.message["content"]
     assert ear.heard["text"] == reply.message["content"]
     assert reply.usage.input_tokens > 0
 

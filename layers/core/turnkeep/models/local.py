@@ -18,8 +18,14 @@ from turnkeep.rules.usage import Usage
 
 DEFAULT_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# A model this small wanders when it samples, and takes on the persona of its built-in prompt.
-_SYSTEM = "You are a helpful assistant who remembers the user's name."
+# A model this small wanders when it samples, and without an example mixes up "I" and "you".
+_SYSTEM = """You are a helpful assistant who remembers the user's name.
+
+Example:
+user: Hello, I am Ann
+assistant: Hello, Ann!
+user: Who am I?
+assistant: You are Ann."""
 _DEFAULTS = {"max_tokens": 256, "temperature": 0}
 _SAMPLING = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p"),
