@@ -109,9 +109,15 @@ class ResponsesWire:
         cut_off = reasons.get(say.finish_reason)
         usage = _usage(say.usage, "input_tokens", "output_tokens")
         return {
-            "id": f"resp_{self.number}", "object": "response", "created_at": 1,
-            "model": self.request.model, "error": None, "output": list(self._output()),
-            "parallel_tool_calls": True, "tool_choice": "auto", "tools": [],
+            "id": f"resp_{self.number}",
+            "object": "response",
+            "created_at": 1,
+            "model": self.request.model,
+            "error": None,
+            "output": list(self._output()),
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
             "status": "incomplete" if cut_off else "completed",
             "incomplete_details": cut_off and {"reason": cut_off},
             "usage": None if "no_usage" in say.habits else usage,
