@@ -131,7 +131,6 @@ Conditions:
   UsesSnapshots: !Equals [!Ref SnapStart, PublishedVersions]
   Traces: !Equals [!Ref Tracing, "true"]
   HasModelKey: !Not [!Equals [!Ref ModelKeySecret, ""]]
-  HasBaseUrl: !Not [!Equals [!Ref ModelBaseUrl, ""]]
   UsesBedrock: !Not [!Equals [!Ref BedrockRegion, ""]]
   HasOtherTools: !Not [!Equals [!Join ["", !Ref ToolFunctionArns], ""]]
   HasSqlTool: !Not [!Equals [!Ref SqlUrlSecret, ""]]
@@ -336,7 +335,7 @@ Resources:
           TURNKEEP_MODEL_API: !Ref ModelApi
           TURNKEEP_MODEL_KEY_SECRET: !Ref ModelKeySecret
           TURNKEEP_BEDROCK_REGION: !Ref BedrockRegion
-          OPENAI_BASE_URL: !If [HasBaseUrl, !Ref ModelBaseUrl, !Ref AWS::NoValue]
+          OPENAI_BASE_URL: !Ref ModelBaseUrl
           TURNKEEP_TIMEZONE: !Ref TimeZone
           TURNKEEP_CORS_ORIGINS: !Ref CorsOrigins
           TURNKEEP_LEASE_SECONDS: !Ref LeaseSeconds
