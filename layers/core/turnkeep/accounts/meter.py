@@ -38,7 +38,7 @@ class Meter:
     def admit(self, tenant: str, user: str, *, by_token: bool) -> None:
         """Count a turn against its user's rate, or raise `BudgetExceeded` or `RateLimited`."""
         whole, mine = self.limits.in_force(tenant, user, by_token=by_token)
-        budgets = {who: limit for who, limit in ((user, mine), (None, whole)) if limit.has_budget}
+        budgets = _budgets(user, whole, mine)
         rate, now = mine.turns_per_minute, self._clock()
         if budgets and rate:
             checked = self._beside.submit(check_budgets, self._store, tenant, budgets, now)
@@ -51,6 +51,11 @@ class Meter:
             check_budgets(self._store, tenant, budgets, now)
         elif rate:
             count_turn(self._store, tenant, user, rate, now)
+
+    def check_budgets(self, tenant: str, user: str) -> None:
+        """Raise `BudgetExceeded`, for work that was admitted earlier and is only now paid for."""
+        if budgets := _budgets(user, *self.limits.in_force(tenant, user, by_token=False)):
+            check_budgets(self._store, tenant, budgets, self._clock())
 
     def record(self, spend: Spend) -> None:
         """Note a spend, in one small write. Repeated within a day, it still counts once."""
@@ -115,3 +120,7 @@ class Meter:
     def _forget(self, tenant: str, user: str) -> None:
         delete_all(self._store, usage_partition(tenant, user))
         delete_all(self._store, rate_partition(tenant, user))
+
+
+def _budgets(user: str, whole: Limit, mine: Limit) -> dict[str | None, Limit]:
+    return {who: limit for who, limit in ((user, mine), (None, whole)) if limit.has_budget}

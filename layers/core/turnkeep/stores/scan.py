@@ -22,12 +22,12 @@ def items_between(store: Store, partition: str, first: str, last: str) -> Iterat
         first = page.items[-1].key.sort + "\0"
 
 
-def entries_of(store: Store, index: Index, group: str) -> Iterator[Listed]:
+def entries_of(store: Store, index: Index, group: str, page: int = _PAGE) -> Iterator[Listed]:
     """Every entry of one group of an index, a page at a time."""
     after = None
     while True:
-        entries = store.listing(index, group, limit=_PAGE, after=after)
+        entries = store.listing(index, group, limit=page, after=after)
         yield from entries
-        if len(entries) < _PAGE:
+        if len(entries) < page:
             return
         after = entries[-1]

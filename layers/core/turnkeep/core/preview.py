@@ -1,0 +1,35 @@
+"""What the model would be shown next, and why, from the builder that turns use."""
+
+from typing import Any
+
+from turnkeep.core.backend import Backend
+from turnkeep.core.entries import check_messages, number
+from turnkeep.core.head import Head
+from turnkeep.core.loading import Loaded
+from turnkeep.core.records import TurnRequest
+from turnkeep.rules.tokens import scaled
+
+
+def preview(backend: Backend, head: Head, request: TurnRequest) -> dict[str, Any]:
+    """The next request. `request.messages` may be empty; a missing variable stays unfilled."""
+    check_messages(request.messages)
+    builder = Loaded.read(backend, head).builder(request, strict=False)
+    own = list(number(request.messages, head.length, head.rounds, "", backend.now()))
+    context = builder.build(own)
+    summary = builder.summary if context.rounds_summarized else None
+    parts = {name: scaled(tokens, context.ratio) for name, tokens in context.parts.items()}
+    return {
+        "model": builder.plan.model_name,
+        "messages": [
+            {name: value for name, value in message.items() if name != "native"}
+            for message in context.messages
+        ],
+        "tools": context.tools,
+        "tokens": parts | {"total": sum(parts.values())},
+        "max_context_tokens": builder.plan.settings.max_context_tokens,
+        "rounds": context.rounds_shown,
+        "rounds_left_out": context.rounds_left_out,
+        "rounds_summarized": context.rounds_summarized,
+        "summarized": summary is not None,
+        "summary": summary and summary.text,
+    }

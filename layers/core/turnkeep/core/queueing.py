@@ -1,0 +1,157 @@
+"""Background turns: queued in order of arrival, and run by whichever worker gets the lease."""
+
+import random
+import time
+from dataclasses import dataclass, field
+
+from turnkeep.core import ids, jobs
+from turnkeep.core.backend import Backend
+from turnkeep.core.claims import bury_unrecorded, close_open_turn
+from turnkeep.core.head import SECOND, Head, find_head, stored_head
+from turnkeep.core.journal import Journal
+from turnkeep.core.lease import Lease, Taken
+from turnkeep.core.loading import Loaded, check_limits, read_request, start
+from turnkeep.core.options import Sending
+from turnkeep.core.plan import Plan, own_settings, settings_key
+from turnkeep.core.records import IdempotencyKey, TurnRecord, TurnRequest, queue_key, record_key
+from turnkeep.core.state import died, find_record
+from turnkeep.core.sweep import retire
+from turnkeep.errors import BudgetExceeded, InvalidRequest, ModelError, SessionBusy
+from turnkeep.rules import limits
+from turnkeep.rules.names import Address
+from turnkeep.stores.protocol import Change, ConditionFailed, Delete, Put, Update
+
+# A turn that has outlived this many workers is taken to be what kills them.
+MOST_DEATHS = 3
+
+_MOST_TRIES = 60
+
+
+@dataclass(slots=True)
+class Queueing:
+    """One request's tries at taking the next place in a session's queue."""
+
+    backend: Backend
+    address: Address
+    request: TurnRequest
+    how: Sending
+    key: IdempotencyKey | None
+    _turn_id: str = field(default_factory=lambda: ids.turn_id(0, ids.new_token()))
+    _tries: int = 0
+
+    def try_once(self, found: Head | None) -> TurnRecord | None:
+        """The queued turn, or `None` if another writer came first and the head must be reread."""
+        backend, store, now = self.backend, self.backend.store, self.backend.now()
+        head = found or Head.new(self.address, self.how.new_agent, now)
+        if not self._tries:
+            self._check(head)
+        self._tries += 1
+        if head.enqueued - head.dequeued >= limits.QUEUED_TURNS or self._tries > _MOST_TRIES:
+            raise SessionBusy(f"A session queues at most {limits.QUEUED_TURNS:,} turns. Try later.")
+        record = TurnRecord(self._turn_id, now, "queued", background=True, label=self.request.label)
+        ticket = head.enqueued + 1
+        # A foreground send with the same key may have begun, or even ended, since the read.
+        unchanged = head.same("clears", "enqueued", *(("key", "written") if self.key else ()))
+        changes: list[Change] = [
+            Update(head.item_key, head.changes({"enqueued": ticket, "updated": now}), unchanged)
+            if found
+            else Put(head.item_key, head.but({"enqueued": ticket}).to_fields(), {"birth": None}),
+            self.request.to_put(store, head, record),
+            record.to_put(store, head),
+            Put(queue_key(head, ticket), {"turn": record.id}),
+            jobs.mark_session(head, "run"),
+            *([self.key.to_put(head, record.id, now)] if self.key else []),
+        ]
+        try:
+            store.transact(changes)
+        except ConditionFailed:
+            if not store.get([record_key(head, record.id)])[0]:
+                self._make_way()
+                return None
+        jobs.wake_for(backend, changes)
+        return record
+
+    def _check(self, head: Head) -> None:
+        backend = self.backend
+        self.how.check_agent(head.agent)
+        (own,) = backend.store.get([settings_key(head)]) if head.configured else (None,)
+        Plan.make(backend, head, own_settings(own), self.request)
+        if limits_checked := check_limits(backend, head, by_token=self.how.agents is not None):
+            limits_checked.result()
+
+    def _make_way(self) -> None:
+        head = stored_head(self.backend, self.address)
+        if head and head.is_expired(self.backend.now()):
+            retire(self.backend, head, "updated")
+        time.sleep(random.uniform(0, min(0.01 * self._tries, 0.2)))
+
+
+def run_queue(backend: Backend, address: Address, deadline: float) -> int | None:
+    """Run a session's background turns. Returns when to look again, if some are left."""
+    has_run = False
+    while (head := find_head(backend, address)) and head.has_background_work:
+        if has_run and backend.clock() > deadline - backend.model_seconds:
+            return 0
+        try:
+            lease = Lease.take(backend, head)
+        except Taken:
+            if head.background or backend.clock() > deadline - backend.model_seconds:
+                # That worker goes on to the next turn. This is in case it dies.
+                return max(head.until, backend.now() + SECOND)
+            time.sleep(0.1)
+            continue
+        try:
+            bury_unrecorded(lease)
+            if not _run_next(lease, deadline):
+                return 0
+        finally:
+            lease.give_up()
+        has_run = True
+    return None
+
+
+def _run_next(lease: Lease, deadline: float) -> bool:
+    """Run the turn that is due. Returns false if it must go on in a new invocation."""
+    backend = lease.backend
+    if not lease.head.has_background_work or not (lease.head.background or _dequeue(lease)):
+        return True
+    head = lease.head
+    record = find_record(backend, head, head.open)
+    assert record is not None, "an open turn has a record"
+    record.deaths += bool(lease.taken_from and lease.taken_from.open == record.id)
+    if head.cancel == record.id:
+        Journal.read(lease, record).close("cancelled")
+        return True
+    if record.deaths >= MOST_DEATHS:
+        Journal.read(lease, record).close("failed", died())
+        return True
+    request, loaded = read_request(backend, head, record.id), Loaded.read(backend, head)
+    try:
+        builder = loaded.builder(request)
+        if backend.meter:
+            backend.meter.check_budgets(head.address.tenant, head.address.user)
+    except (InvalidRequest, ModelError, BudgetExceeded) as error:
+        Journal.read(lease, record).close("failed", error)
+        return True
+    journal = loaded.journal(lease, record, request, is_stored=True)
+    journal.save()
+    return start(journal, builder, request, deadline).result(lambda event: None).record.is_settled
+
+
+def _dequeue(lease: Lease) -> bool:
+    """Make the first queued turn the open one, unless it has been cancelled."""
+    store, head = lease.backend.store, lease.head
+    place = queue_key(head, head.dequeued + 1)
+    (item,) = store.get([place])
+    record = item and find_record(lease.backend, head, str(item.fields["turn"]))
+    if record is None or record.status != "queued":
+        lease.write({"dequeued": head.dequeued + 1}, [Delete(place)])
+        return False
+    close_open_turn(lease)
+    record.status = "running"
+    started: list[Change] = [Delete(place), record.to_put(store, head, {"status": "queued"})]
+    try:
+        lease.write({"dequeued": head.dequeued + 1, "open": record.id, "background": 1}, started)
+    except ConditionFailed:
+        return False
+    return True

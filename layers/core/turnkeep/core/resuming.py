@@ -1,0 +1,169 @@
+"""Answering a waiting turn, and cancelling one."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from turnkeep.core import ids, jobs
+from turnkeep.core.backend import Backend
+from turnkeep.core.claims import Patience, bury_unrecorded, claim
+from turnkeep.core.follow import Followed, get_turn
+from turnkeep.core.head import Head, read_head
+from turnkeep.core.journal import Journal, ending_jobs
+from turnkeep.core.lease import Lease, Taken
+from turnkeep.core.loading import Loaded, read_request, start
+from turnkeep.core.options import Sending
+from turnkeep.core.records import TurnRecord, request_key
+from turnkeep.core.sending import Started
+from turnkeep.core.state import TurnState, calls_of, read_record, read_state
+from turnkeep.errors import Forbidden, InvalidRequest
+from turnkeep.rules import limits
+from turnkeep.rules.jsontext import check_size
+from turnkeep.rules.messages import check_content
+from turnkeep.rules.names import Address
+from turnkeep.rules.schema import Schema
+from turnkeep.stores.protocol import Change, ConditionFailed, Delete, Update
+
+_CANCEL_WAIT_SECONDS = 3
+
+
+class Answer(Schema):
+    """A client tool's result (`content`) or a verdict (`approve`), for one id in `pending`."""
+
+    id: str
+    content: str | list[dict[str, Any]] | None = None
+    approve: bool | None = None
+    by: str | None = None
+    reason: str | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.content is None) == (self.approve is None):
+            raise ValueError("give either `content` or `approve`")
+        if self.content is not None:
+            check_content(self.content, "content")
+            check_size(self.content, limits.TOOL_RESULT_BYTES, "content")
+        check_size([self.by, self.reason], 2 * limits.KB, "reason")
+        return self
+
+
+def resume(
+    backend: Backend, address: Address, turn_id: str, answers: Sequence[Answer], how: Sending
+) -> Started:
+    """Give a waiting turn its answers, and run it on once it has them all.
+
+    An answer that was already given changes nothing, except that a turn which died after it
+    goes on.
+    """
+    head = read_head(backend, address)
+    how.check_agent(head.agent)
+    record = read_record(backend, head, turn_id)
+    _check(read_state(backend, head, record), answers, how)
+    if head.open != turn_id or head.background:
+        return Followed(backend, get_turn(backend, address, turn_id), how.deadline)
+    seconds = backend.busy_seconds if how.if_busy == "wait" else 0
+    lease = claim(backend, address, Patience(backend, address, seconds, how.deadline))
+    with lease.given_up_on_error():
+        head = lease.head
+        record = read_record(backend, head, turn_id)
+        has_news = record.status == "running" or any(a.id in record.pending for a in answers)
+        if head.open == turn_id and not head.background and has_news:
+            return _go_on(lease, record, answers, how)
+    lease.give_up()
+    return Followed(backend, read_state(backend, head, record), how.deadline)
+
+
+def cancel(backend: Backend, address: Address, turn_id: str) -> TurnState:
+    """Stop a turn, from any process. One that has ended stays as it is."""
+    give_up_at = time.monotonic() + _CANCEL_WAIT_SECONDS
+    while True:
+        head = read_head(backend, address)
+        record = read_record(backend, head, turn_id)
+        is_live = not record.is_settled or head.open == turn_id
+        if not is_live or time.monotonic() > give_up_at:
+            return read_state(backend, head, record)
+        with contextlib.suppress(ConditionFailed, Taken):
+            _try_to_cancel(backend, head, record)
+
+
+def _try_to_cancel(backend: Backend, head: Head, record: TurnRecord) -> None:
+    if record.status == "queued":
+        record.status = "cancelled"
+        changes: list[Change] = [
+            record.to_put(backend.store, head, {"status": "queued"}),
+            Delete(request_key(head, record.id)),
+            *ending_jobs(backend, head, record),
+        ]
+        backend.store.transact(changes)
+        jobs.wake_for(backend, changes)
+    elif head.is_held(backend.now()):
+        if head.cancel != record.id:
+            backend.store.update(Update(head.item_key, {"cancel": record.id}, head.same("token")))
+        time.sleep(0.1)
+    else:
+        lease = Lease.take(backend, head)
+        try:
+            bury_unrecorded(lease)
+            if lease.head.open == record.id:
+                Journal.read(lease, read_record(backend, lease.head, record.id)).close("cancelled")
+        finally:
+            lease.give_up()
+
+
+def _check(state: TurnState, answers: Sequence[Answer], how: Sending) -> None:
+    known = {call.id for entry in state.entries for call in calls_of(entry)}
+    for index, answer in enumerate(answers):
+        param, needs = f"results[{index}]", state.record.pending.get(answer.id)
+        if answer.id not in known:
+            raise InvalidRequest(
+                f"This turn has no call `{answer.id}`. Use the `id` from `pending`.", param=param
+            )
+        if needs == "server" and how.agents is not None:
+            raise Forbidden("Only an API key can answer a `server` approval.", param=param)
+        if needs == "client" and answer.approve:
+            raise InvalidRequest("A client tool is answered with `content`.", param=param)
+        if needs in ("user", "server") and answer.approve is None:
+            raise InvalidRequest("An approval is answered with `approve`.", param=param)
+
+
+def _go_on(lease: Lease, record: TurnRecord, answers: Sequence[Answer], how: Sending) -> Started:
+    backend, head = lease.backend, lease.head
+    request, loaded = read_request(backend, head, record.id), Loaded.read(backend, head)
+    builder = loaded.builder(request)
+    if backend.meter:
+        backend.meter.check_budgets(head.address.tenant, head.address.user)
+    record.background = how.background
+    journal = loaded.journal(lease, record, request, is_stored=True)
+    for answer in answers:
+        if answer.id in record.pending:
+            _apply(journal, answer, how)
+    if record.pending and not record.approvals:
+        journal.wait()
+    elif how.background:
+        journal.save([jobs.mark_session(head, "run")], release=True)
+    else:
+        journal.save()
+        return start(journal, builder, request, how.deadline)
+    return Followed(backend, journal.state, how.deadline)
+
+
+def _apply(journal: Journal, answer: Answer, how: Sending) -> None:
+    call = next(call for call in journal.open_calls if call.id == answer.id)
+    if answer.content is not None:
+        return journal.add_result(call, answer.content)
+    user = journal.lease.head.address.user
+    journal.record.approvals[call.id] = {
+        "approve": answer.approve,
+        "needs": journal.record.pending.pop(call.id),
+        # A token speaks for its own user alone.
+        "by": user if how.agents is not None else answer.by,
+        "reason": answer.reason,
+        "at": ids.to_timestamp(journal.lease.backend.now()),
+    }
+    if not answer.approve:
+        reason = f" The reason given: {answer.reason}" if answer.reason else ""
+        journal.add_result(call, f"This call was denied, and was not run.{reason}")
+    return None

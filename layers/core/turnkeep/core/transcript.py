@@ -1,0 +1,95 @@
+"""Reading a session's messages, exactly as far as its head has committed them."""
+
+import bisect
+import time
+from collections.abc import Iterable, Iterator
+
+from turnkeep.core.backend import Backend
+from turnkeep.core.entries import Entry
+from turnkeep.core.head import Head, read_head
+from turnkeep.core.threads import each
+from turnkeep.errors import Conflict, StorageUnavailable
+from turnkeep.rules import limits
+
+_PAGE = 500
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)
+
+
+def read(
+    backend: Backend, head: Head, first: int, last: int, *, reverse: bool = False, page: int = _PAGE
+) -> Iterator[Entry]:
+    """The entries from `first` to `last`, removed ones too. Blobs are not read."""
+    positions = range(max(first, 1), min(last, head.length) + 1)[:: -1 if reverse else 1]
+    while positions:
+        entries = _read_page(backend, head, positions[:page])
+        yield from entries
+        positions = positions[len(entries) :]
+
+
+def load(backend: Backend, head: Head, entries: Iterable[Entry]) -> None:
+    """Fetch the bodies that are in blobs."""
+    if missing := [entry for entry in entries if entry.blob and not entry.message]:
+        each(lambda entry: entry.load(backend.store, head), missing)
+
+
+def read_loaded(backend: Backend, head: Head, first: int, last: int) -> Iterator[Entry]:
+    """`read`, with bodies, in bounded memory."""
+    for entry in read(backend, head, first, last):
+        load(backend, head, [entry])
+        yield entry
+
+
+def take_page(entries: Iterable[Entry], limit: int) -> tuple[list[Entry], bool]:
+    """The first messages that fit in one reply (at least one), and whether there are more."""
+    page: list[Entry] = []
+    size = 0
+    for entry in entries:
+        if entry.role:
+            # `size` counts characters of an inline body, and each may take three bytes.
+            size += (entry.size if entry.blob else 3 * entry.size) + 3 * len(entry.notes) + 200
+            if len(page) == limit or (page and size > limits.PAGE_BYTES):
+                return page, True
+            page.append(entry)
+    return page, False
+
+
+def end_of_round(backend: Backend, head: Head, round_: int) -> int:
+    """The last position of a round."""
+    if round_ >= head.rounds:
+        return head.length
+
+    def round_at(position: int) -> int:
+        return next(read(backend, head, position, position)).round
+
+    # Most rewinds undo one round or two, so look near the end first.
+    near = max(head.length - 8, 0)
+    rounds = [entry.round for entry in read(backend, head, near + 1, head.length)]
+    if not near or rounds[0] <= round_:
+        return near + bisect.bisect_right(rounds, round_)
+    return bisect.bisect_right(range(1, near + 1), round_, key=round_at)
+
+
+def _read_page(backend: Backend, head: Head, positions: range) -> list[Entry]:
+    """Some entries from the start of `positions`.
+
+    A query can see half of a transaction: a message may be missing, or still be the one that a
+    rewind left in its place. Both show against the head, and pass within moments.
+    """
+    low, high = (head.message_key(p).sort for p in sorted((positions[0], positions[-1])))
+    for pause in _PAUSES:
+        page = backend.store.query(
+            head.address.partition, low, high, limit=len(positions), reverse=positions.step < 0
+        )
+        entries = [Entry.from_item(item) for item in page.items]
+        if entries and all(
+            entry.position == position
+            and (not 0 < head.tail <= position or entry.tag == head.tail_tag)
+            for entry, position in zip(entries, positions, strict=False)
+        ):
+            return entries
+        if read_head(backend, head.address).version[:3] != head.version[:3]:
+            raise Conflict(
+                "The session changed while it was being read. Try again.", retryable=True
+            )
+        time.sleep(pause)
+    raise StorageUnavailable("The store does not yet show all of the last write. Try again.")

@@ -1,0 +1,134 @@
+"""The history before a turn, read backwards and no further than its window can reach."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from turnkeep.core import transcript
+from turnkeep.core.backend import Backend
+from turnkeep.core.entries import Entry
+from turnkeep.core.head import Head
+from turnkeep.rules import limits
+from turnkeep.rules.window import Size, step_down
+
+_FIRST_PAGE = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """One round's messages. `first` and `last` also span the removed ones."""
+
+    number: int
+    first: int
+    last: int
+    entries: list[Entry]
+
+    @property
+    def is_asked(self) -> bool:
+        """False for a greeting, or where the user's message was removed: neither is counted."""
+        return any(entry.role == "user" for entry in self.entries)
+
+    @property
+    def size(self) -> Size:
+        return Size(sum(e.tokens for e in self.entries), len(self.entries), int(self.is_asked))
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """What may be shown. Tokens are our own estimates, not yet scaled to the provider's."""
+
+    tokens: int
+    rounds: int | None
+    # The last position that a summary stands in for.
+    after: int
+    # Where the last window began, to begin there again; 0 if that is not known.
+    start: int
+    # Whether a full window drops many rounds at once.
+    steps: bool
+    # A tool result of more tokens than this counts, and is shown, as a quarter of it.
+    largest_result: int | None
+
+    def shown_tokens(self, entry: Entry) -> int:
+        most = self.largest_result
+        return most // 4 if most and entry.role == "tool" and entry.tokens > most else entry.tokens
+
+
+class Window:
+    """Keeps what it has read, so that a turn's later steps read nothing."""
+
+    def __init__(self, backend: Backend, head: Head) -> None:
+        self._backend = backend
+        self.head = head
+        self._entries: list[Entry] = []
+        self._end = head.length
+        self._page = _FIRST_PAGE
+        # A position that is known to start a round.
+        self._edge = 1
+
+    def prefetch(self) -> None:
+        """Read from where the last turn said that this window would begin, in one query."""
+        if 0 < self.head.start <= self._end + 1:
+            self._read_back_to(self.head.start)
+            self._edge = self.head.start
+
+    def split_off(self, first: int) -> list[Entry]:
+        """Take a resumed turn's own messages off the end."""
+        self._read_back_to(first)
+        own = [entry for entry in self._entries if entry.position >= first]
+        del self._entries[len(self._entries) - len(own) :]
+        self._end = first - 1
+        transcript.load(self._backend, self.head, own)
+        return own
+
+    def newest_round(self, number: int) -> list[Entry]:
+        """The last round's messages, if it has this number."""
+        newest = next(self._rounds(self._end), None) if number <= self.head.rounds else None
+        return newest.entries if newest and newest.number == number else []
+
+    def choose(self, bounds: Bounds, before: int) -> tuple[list[Round], bool]:
+        """The rounds before the one numbered `before` to show, newest first, and whether the
+        ceiling left out any others."""
+        chosen: list[Round] = []
+        sizes: list[int] = []
+        asked = tokens = size = 0
+        oldest = self._end + 1
+        rounds = self._rounds(self._end)
+        while oldest > bounds.after + 1 and asked != bounds.rounds:
+            # A window that an outsize turn has nearly emptied fills again, at one cache miss.
+            if oldest == bounds.start and tokens >= bounds.tokens / 3:
+                break
+            round_ = next(rounds)
+            oldest = round_.first
+            if round_.number >= before:
+                continue
+            sizes.append(sum(map(bounds.shown_tokens, round_.entries)))
+            tokens += sizes[-1]
+            size += sum(entry.size for entry in round_.entries)
+            if tokens > bounds.tokens or size > limits.WINDOW_BYTES:
+                kept = step_down(sizes[:-1], bounds.tokens) if bounds.steps else len(chosen)
+                return chosen[:kept], True
+            chosen.append(round_)
+            asked += round_.is_asked
+        return chosen, False
+
+    def _rounds(self, last: int) -> Iterator[Round]:
+        while last:
+            number = self._at(last).round
+            first = last
+            while first not in (1, self._edge) and self._at(first - 1).round == number:
+                first -= 1
+            entries = [entry for p in range(first, last + 1) if (entry := self._at(p)).role]
+            yield Round(number, first, last, entries)
+            last = first - 1
+
+    def _at(self, position: int) -> Entry:
+        if position < self._first_read:
+            self._read_back_to(position - self._page + 1)
+            self._page = min(self._page * 2, 512)
+        return self._entries[position - self._first_read]
+
+    @property
+    def _first_read(self) -> int:
+        return self._end + 1 - len(self._entries)
+
+    def _read_back_to(self, first: int) -> None:
+        self._entries[:0] = transcript.read(self._backend, self.head, first, self._first_read - 1)

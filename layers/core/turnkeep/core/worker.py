@@ -1,0 +1,132 @@
+"""Whatever is due: background turns, summaries, notices, expiry, sweeps and usage totals.
+
+A worker is woken for each job, and also polls, so a lost wake only delays one. Any job may be
+delivered twice, or stop at any point, and still ends up done once.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from turnkeep.core import erasure, jobs
+from turnkeep.core.backend import Backend
+from turnkeep.core.head import SECOND, Head, order, stored_head
+from turnkeep.core.jobs import Job
+from turnkeep.core.queueing import run_queue
+from turnkeep.core.summaries import PAUSE, Summarizer, read_summary
+from turnkeep.core.sweep import retire, sweep, trim
+from turnkeep.errors import (
+    BudgetExceeded,
+    Conflict,
+    InvalidRequest,
+    ModelError,
+    ModelTimeout,
+    NotFound,
+)
+from turnkeep.rules.names import Address
+from turnkeep.stores.protocol import ConditionFailed, Key, Update, Value
+from turnkeep.stores.scan import entries_of
+
+# Kept back from a Lambda's time, to end the piece of work at hand.
+_RESERVE_SECONDS = 10
+
+_SUMMARY_TRIES = 3
+
+
+def due_jobs(backend: Backend) -> Iterator[Key]:
+    """The jobs whose time has come."""
+    now = order(backend.now())
+    for group in jobs.GROUPS:
+        for entry in entries_of(backend.store, "due", group, page=25):
+            if entry.order > now:
+                break
+            yield entry.key
+
+
+def run_due(backend: Backend, deadline: float = math.inf) -> None:
+    """Do all that is due, on this thread, until nothing is."""
+    while keys := list(due_jobs(backend)):
+        if not any([run_job(backend, key, deadline) for key in keys]):  # noqa: C419 - all must run
+            break
+    if backend.meter:
+        backend.meter.total(deadline)
+
+
+def run_job(backend: Backend, key: Key, deadline: float = math.inf) -> bool:
+    """Do one job, if it is due and no other worker has it. Returns whether this one took it."""
+    (item,) = backend.store.get([key])
+    if item is None or "job" not in item.fields or (job := Job.from_item(item)).due > backend.now():
+        return False
+    # Taking a job only puts it off, so that it comes due again if this worker dies.
+    pause = {"run": int(backend.lease_seconds * SECOND), "summarize": 2 * PAUSE}.get(job.kind)
+    due = order(backend.now() + (pause or 30 * SECOND))
+    taken: dict[str, Value] = {"due_order": due, "tries": job.tries + 1}
+    try:
+        backend.store.update(Update(key, taken, {"cause": job.cause, "due_order": order(job.due)}))
+    except ConditionFailed:
+        return False
+    again = _do(backend, job, deadline - _RESERVE_SECONDS)
+    if again is None:
+        jobs.finish(backend, key, job.cause)
+        return True
+    with contextlib.suppress(ConditionFailed):
+        backend.store.update(Update(key, {"due_order": order(again)}, {"cause": job.cause}))
+        if not again:
+            backend.wake(key)
+    return True
+
+
+def _do(backend: Backend, job: Job, deadline: float) -> int | None:
+    """Returns when the job is next due: `None` if it is done, and 0 for at once."""
+    if job.kind == "sweep":
+        return sweep(backend, job, deadline)
+    if job.kind == "erase":
+        return erasure.go_on(backend, job, deadline)
+    head = stored_head(backend, Address.from_partition(job.key.partition))
+    if head is None or head.birth != job.data["birth"]:
+        return None
+    if head.is_expired(backend.now()):
+        return None if retire(backend, head, "updated", "lifetime") else 0
+    try:
+        match job.kind:
+            case "run":
+                return run_queue(backend, head.address, deadline)
+            case "summarize":
+                return _summarize(backend, head, job, deadline)
+            case "trim":
+                return trim(backend, head, deadline)
+            case "notify":
+                _notify(backend, head, job)
+                return None
+            case _:
+                return head.expires or None
+    except (NotFound, Conflict):
+        # The session was deleted, cleared or edited meanwhile, and the work went with it.
+        return None
+
+
+def _summarize(backend: Backend, head: Head, job: Job, deadline: float) -> int | None:
+    if list(head.version[:3]) != job.data["at"]:
+        return None
+    options = {name: job.data[name] for name in ("provider", "model", "prompt", "piece")}
+    summarizer, through = Summarizer(backend, head, **options), job.data["through"]
+    summary = read_summary(backend, head)
+    try:
+        while (summary.through if summary else 0) < through:
+            if backend.meter:
+                backend.meter.check_budgets(head.address.tenant, head.address.user)
+            summary = summarizer.fold(summary, through)
+            if backend.clock() > deadline - 100:
+                return 0
+    except (ModelError, ModelTimeout, InvalidRequest, BudgetExceeded) as error:
+        summarizer.note_failure()
+        backend.observe("summary_failed", {"session_id": head.address.id, "error": error.code})
+        return backend.now() + PAUSE if job.tries + 1 < _SUMMARY_TRIES else None
+    return None
+
+
+def _notify(backend: Backend, head: Head, job: Job) -> None:
+    if backend.notify:
+        address = head.address
+        owner = {"tenant": address.tenant, "user": address.user, "session_id": address.id}
+        backend.notify(owner | {name: job.data[name] for name in ("turn_id", "status")})

@@ -1,0 +1,97 @@
+"""Which rounds the model is shown, and when older ones are summarised."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from turnkeep.errors import InvalidRequest
+from turnkeep.rules.messages import SYSTEM_ROLES
+from turnkeep.rules.settings import Amount, SummarySettings
+
+M = TypeVar("M", bound=Mapping[str, Any])
+
+# A full window drops to this share of its room at once. It then only grows for many turns, and
+# so repeats a prefix that the provider has cached.
+LOW_WATER = 0.5
+
+# A summary is asked for at this share of the room, so that it is ready before rounds must go.
+HIGH_WATER = 0.8
+
+
+class Size(NamedTuple):
+    """How large some history is, in each unit that a setting can use."""
+
+    tokens: int
+    messages: int
+    rounds: int = 1
+
+
+def apply_sliding_window(messages: Sequence[M], rounds: int | None) -> list[M]:
+    """The system messages and the last `rounds` whole rounds. `None` keeps everything."""
+    if rounds is not None and rounds < 0:
+        raise InvalidRequest("`rounds` cannot be negative.", param="rounds")
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if rounds is None or (rounds and rounds >= len(starts)):
+        return list(messages)
+    first = starts[-rounds] if rounds else len(messages)
+    return [m for i, m in enumerate(messages) if i >= first or m["role"] in SYSTEM_ROLES]
+
+
+def rounds_allowed(stored: int, size: int | None, step: int) -> int | None:
+    """How many of `stored` rounds a window shows if it moves `step` at a time. At most `size`."""
+    if not size or stored <= size:
+        return size
+    return size - (size - stored) % min(step, size)
+
+
+def step_down(tokens: Sequence[int], room: int) -> int:
+    """How many rounds, given newest first, a window keeps when it has run out of room."""
+    total = 0
+    for kept, size in enumerate(tokens):
+        if total >= room * LOW_WATER:
+            return kept
+        total += size
+    return len(tokens)
+
+
+def result_cap(results: Sequence[int], allowed: int, most: int) -> int | None:
+    """The tokens to which each tool result is cut so that all fit in `allowed`, if they must be.
+
+    Caps come from a fixed ladder below `most`, so that one step's cuts repeat in the next.
+    """
+    if sum(results) <= allowed:
+        return None
+    cap = most
+    while cap > 64 and sum(min(tokens, cap) for tokens in results) > allowed:
+        cap = cap * 3 // 4
+    return max(cap, 64)
+
+
+def rounds_to_keep(rounds: Sequence[Size], summary: SummarySettings, room: int) -> int:
+    """How many rounds, given newest first, stay whole when the rest are summarised."""
+    unit, wanted = _unit(summary.keep)
+    have = tokens = 0
+    for kept, size in enumerate(rounds):
+        tokens += size.tokens
+        if have >= wanted or tokens > room * LOW_WATER:
+            return kept
+        have += getattr(size, unit)
+    return len(rounds)
+
+
+def summary_is_due(rounds: Sequence[Size], kept: int, summary: SummarySettings, room: int) -> bool:
+    """Whether the rounds past the first `kept` are worth a summary call now."""
+    if kept == len(rounds):
+        return False
+    if sum(size.tokens for size in rounds) > room * HIGH_WATER:
+        return True
+    unit, trigger = _unit(summary.trigger)
+    staying = sum(getattr(size, unit) for size in rounds[:kept])
+    leaving = sum(getattr(size, unit) for size in rounds[kept:])
+    if staying >= trigger and len(rounds) - kept < 2:
+        return False
+    # What is kept may be over the trigger by itself, which must not cost a call on every turn.
+    return bool(leaving >= max(trigger - staying, staying / 2))
+
+
+def _unit(amount: Amount) -> tuple[str, int]:
+    return next((unit, value) for unit, value in amount if value is not None)
