@@ -39,14 +39,17 @@ check: .venv/.dev .venv-sam/.synced ## Check style, types, import layers and the
 test-deploy: .venv/.dev .venv-sam/.synced .venv-emulators/.synced ## Build the stack and the wheel, and run them on emulators.
 	$(BIN)/pytest tests/deployment $(ARGS)
 
-bench: .venv/.dev ## Measure turnkeep and its peers.
+bench: .venv/.bench .venv-emulators/.synced ## Measure turnkeep and its peers. ARGS=all runs every benchmark.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: ## Pin the dependencies again. ARGS=--upgrade moves them to their newest versions.
-	$(COMPILE) --python-version 3.11 pyproject.toml --all-extras --group dev -o $(LOCK)
+	$(COMPILE) --python-version 3.11 pyproject.toml --all-extras --group dev --group bench -o $(LOCK)
 	$(COMPILE) --python-version 3.13 pyproject.toml --extra api -c $(LOCK) --no-annotate -o requirements/layer.txt
 	$(COMPILE) --python-version 3.11 requirements/sam.in -o requirements/sam.txt
 	$(COMPILE) --python-version 3.13 requirements/emulators.in -o requirements/emulators.txt
+	for peer in requirements/peer-*.in; do \
+		$(COMPILE) --python-version 3.13 --no-annotate $$peer -o $${peer%.in}.txt || exit; \
+	done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("turnkeep needs Python 3.11 or later. Name one: make PYTHON=python3.13 ...")'
@@ -62,6 +65,10 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.cli
 	$(INSTALL) --editable '.[postgres]' --group dev
+	@touch $@
+
+.venv/.bench: .venv/.dev
+	$(INSTALL) --group bench
 	@touch $@
 
 .venv-sam/.synced: TOOL_PYTHON = $(PYTHON)
