@@ -22,7 +22,7 @@ from turnkeep.stores.protocol import Item, Key, Value
 SECOND = 1_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Head:
     """Every field is stored on its own, so that writers of different fields do not collide.
 
@@ -34,6 +34,7 @@ class Head:
     agent: str
     created: int
     updated: int
+    imported: int = 0  # when it was stored, if `created` came from an import
     lifetime: int = 0  # seconds from `updated` to expiry
     revision: int = 0  # changes of title, metadata, agent and settings
     titled: int = 0
@@ -71,16 +72,17 @@ class Head:
 
     @classmethod
     def new(cls, address: Address, agent: str, now: int) -> "Head":
-        return cls(address, secrets.token_urlsafe(9), agent, now, now)
+        fields = {"address": address, "agent": agent, "created": now, "updated": now}
+        return _BLANK.but(fields | {"birth": secrets.token_urlsafe(9)})
 
     @classmethod
     def from_item(cls, item: Item) -> "Head":
-        known: dict[str, Any] = {n: v for n, v in item.fields.items() if n in _FIELDS}
-        return cls(Address.from_partition(item.key.partition), **known)
+        known = {name: value for name, value in item.fields.items() if name in _FIELDS}
+        return _BLANK.but(known | {"address": Address.from_partition(item.key.partition)})
 
     def to_fields(self) -> dict[str, Value]:
         """The whole item, with its entries in the user's and the tenant's lists."""
-        return {name: value for name in _FIELDS if (value := getattr(self, name))} | {
+        return {name: value for name, value in vars(self).items() if value and name in _FIELDS} | {
             "user_group": digest(self.address.tenant, self.address.user),
             "user_order": order(self.updated),
             "tenant_group": digest(self.address.tenant),
@@ -103,7 +105,10 @@ class Head:
         return {name: getattr(self, name) or None for name in ("birth", *names)}
 
     def but(self, values: Mapping[str, Any]) -> "Head":
-        return dataclasses.replace(self, **values)
+        """`dataclasses.replace`, which would set all forty fields one by one."""
+        changed = object.__new__(Head)
+        vars(changed).update(vars(self), **values)
+        return changed
 
     @property
     def item_key(self) -> Key:
@@ -159,6 +164,7 @@ class Head:
 
 
 _FIELDS = frozenset(field.name for field in dataclasses.fields(Head)) - {"address"}
+_BLANK = Head(Address("-", "-", "-"), "", "", 0, 0)
 
 NO_LEASE: dict[str, Value] = {"token": "", "until": 0, "nonce": "", "key": "", "cancel": ""}
 NO_OPEN_TURN: dict[str, Value] = {"open": "", "waiting": "", "background": 0}
