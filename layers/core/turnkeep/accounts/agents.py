@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from turnkeep.accounts.cache import Clock
 from turnkeep.accounts.records import Records, tenant_partition
+from turnkeep.errors import InvalidRequest
 from turnkeep.rules.names import DEFAULT, check_name
 from turnkeep.rules.settings import Settings
 from turnkeep.stores.protocol import Store
@@ -29,6 +30,15 @@ class Agents:
         always = check_name(name, "agent") == DEFAULT
         found = self._records.get(tenant_partition(tenant), name, cache_misses=always)
         return self._unset if always and found is None else found
+
+    def exists(self, tenant: str, name: str) -> bool:
+        """Whether `name`, which may be any text, is an agent. A no is cached too."""
+        try:
+            check_name(name, "agent")
+        except InvalidRequest:
+            return False
+        partition = tenant_partition(tenant)
+        return name == DEFAULT or self._records.get(partition, name, cache_misses=True) is not None
 
     def cached(self, tenant: str, name: str) -> bool:
         """Whether `get` would answer without a read."""
