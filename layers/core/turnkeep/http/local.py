@@ -1,0 +1,70 @@
+"""The whole product in one process: the routes on loopback, and the worker on threads."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self
+
+from turnkeep.accounts.providers import Provider
+from turnkeep.http import logs
+from turnkeep.http.app import App
+from turnkeep.http.listener import HOST, Listener
+from turnkeep.http.local_worker import LocalWorker
+from turnkeep.http.wsgi import as_wsgi
+from turnkeep.stores.protocol import Store
+from turnkeep.tools.protocol import Runnable
+from turnkeep.wiring import wire
+
+
+class LocalServer:
+    """Bound when it is made, and serving between `start` and `close`, or inside `with`.
+
+    Port 0 takes a free one; a port in use raises `OSError`. `local_tools` are by tenant, and
+    `options` are further keywords of `wire`, such as `lease_seconds`. Logs go to the logger
+    `turnkeep`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        default_provider: Callable[[], Provider],
+        *,
+        local_tools: Mapping[str, Sequence[Runnable]] | None = None,
+        port: int = 8000,
+        cors_origins: Collection[str] = (),
+        poll_seconds: float = 2,
+        **options: Any,
+    ) -> None:
+        self._worker = LocalWorker(lambda: self.deployment.backend, poll_seconds)
+        options = {"observe": logs.log, "wake": self._worker.wake} | options
+        self.deployment = wire(store, default_provider, local_tools=local_tools, **options)
+        self._listener = Listener(as_wsgi(App(self.deployment, cors_origins)), port)
+        self._serving = threading.Thread(target=self._listener.run, daemon=True)
+        self.port = self._listener.port
+        self.url = f"http://{HOST}:{self.port}"
+
+    def start(self) -> Self:
+        """Serve on other threads."""
+        self._worker.start()
+        self._serving.start()
+        return self
+
+    def wait(self) -> None:
+        """Block until it is closed, or until Ctrl-C raises `KeyboardInterrupt`."""
+        while self._serving.is_alive():
+            time.sleep(0.5)
+
+    def close(self, seconds: float = 5) -> None:
+        """Stop, giving running work `seconds` to end. What is left is recovered as after a crash."""
+        if not self._serving.is_alive():
+            return
+        until = time.monotonic() + seconds
+        self._listener.stop(seconds)
+        self._serving.join()
+        self._worker.stop(until - time.monotonic())
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,95 @@
+"""A request, as a route sees it."""
+
+import base64
+import math
+import uuid
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote
+
+from turnkeep.accounts.caller import Caller
+from turnkeep.core.backend import Backend
+from turnkeep.errors import InvalidRequest, TooLarge
+from turnkeep.rules import limits
+from turnkeep.rules.jsontext import parse_json, well_formed
+from turnkeep.rules.names import Address
+from turnkeep.wiring import Deployment
+
+
+class Request:
+    """An API Gateway event, with what is needed to answer it.
+
+    `deadline` is when the process will be stopped, in epoch seconds. `response_headers` go out
+    with the answer, even if that is an error, and `facts` into its log line: ids, never text.
+    """
+
+    def __init__(
+        self,
+        event: Mapping[str, Any],
+        deployment: Deployment,
+        deadline: float = math.inf,
+        *,
+        can_stream: bool = False,
+    ) -> None:
+        self.deployment = deployment
+        self.deadline = deadline
+        self.can_stream = can_stream
+        self.id: str = (event.get("requestContext") or {}).get("requestId") or str(uuid.uuid4())
+        self.method: str = event["httpMethod"]
+        # Still percent-encoded, and now wholly so: Powertools does not match every character.
+        self.path = quote(event["path"], safe="/%", errors="surrogateescape")
+        self.response_headers: dict[str, str] = {}
+        self.facts: dict[str, Any] = {}
+        self._event = event
+        self._headers = {name.lower(): v for name, v in (event.get("headers") or {}).items()}
+
+    @property
+    def backend(self) -> Backend:
+        return self.deployment.backend
+
+    @cached_property
+    def caller(self) -> Caller:
+        """Who is asking. Raises `Unauthorized` for a stranger."""
+        scheme, _, credential = self._headers.get("authorization", "").partition(" ")
+        bearer = credential.strip() if scheme.lower() == "bearer" else None
+        caller = self.deployment.authenticator.authenticate(bearer, self.header("X-User-Id"))
+        self.facts["tenant"] = caller.tenant
+        return caller
+
+    def address(self, session_id: str) -> Address:
+        """The caller's session with this id."""
+        address = Address(self.caller.tenant, self.caller.user, session_id)
+        self.facts["session_id"] = session_id
+        return address
+
+    def header(self, name: str) -> str | None:
+        """A header, by its name in any case."""
+        value: str | None = self._headers.get(name.lower())
+        if value and not value.isascii() and well_formed(value) != value:
+            raise InvalidRequest(f"The header `{name}` is not UTF-8.", param=name)
+        return value
+
+    @cached_property
+    def query(self) -> dict[str, str]:
+        """The query's decoded values. Of a repeated name, the last counts."""
+        query = dict(self._event.get("queryStringParameters") or {})
+        if well_formed(text := "".join([*query, *query.values()])) != text:
+            raise InvalidRequest("The query is not percent-encoded UTF-8.")
+        return query
+
+    def json(self) -> dict[str, Any]:
+        """The body, whatever its content type says. No body at all is an empty object."""
+        text: str = self._event.get("body") or ""
+        is_encoded = self._event.get("isBase64Encoded")
+        body = base64.b64decode(text) if is_encoded else text.encode(errors="surrogatepass")
+        if len(body) > limits.REQUEST_BYTES:
+            raise body_too_large()
+        value = parse_json(body) if body else {}
+        if not isinstance(value, dict):
+            raise InvalidRequest("The body must be a JSON object.")
+        return value
+
+
+def body_too_large() -> TooLarge:
+    return TooLarge(f"A request may be at most 4 MB ({limits.REQUEST_BYTES:,} bytes).")
