@@ -22,4 +22,4 @@ os.environ.update(
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.stores", "tests.support.provider"]
+pytest_plugins = ["tests.support.stores", "tests.support.provider", "tests.support.server"]
