@@ -38,8 +38,11 @@ class Attempt:
     deadline: float = math.inf
     events: EventLog | None = None
     spent: Usage = field(default_factory=Usage)
-    _has_worked: bool = False
     _payments: list[Future[None]] = field(default_factory=list)
+    _done_before: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._done_before = len(self.journal.entries) + len(self.record.steps)
 
     @property
     def backend(self) -> Backend:
@@ -53,16 +56,33 @@ class Attempt:
         if self.events:
             self.events.emit(event, data)
 
+    @property
+    def has_progressed(self) -> bool:
+        return len(self.journal.entries) + len(self.record.steps) > self._done_before
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - _RESERVE_SECONDS - self.backend.clock()
+
     def allow(self, seconds: float) -> float:
-        """How long the next piece of work, which may want `seconds`, can take."""
+        """How long the next piece of work, which may want `seconds`, can take.
+
+        A background turn moves to a new invocation rather than cut the work short, unless this
+        one has done nothing yet: the next would have no more time.
+        """
         self.check_stopped()
-        left = self.deadline - _RESERVE_SECONDS - self.backend.clock()
-        if left < seconds and self.record.background and self._has_worked:
+        left = self.seconds_left
+        if self.record.background and left < seconds and (self.has_progressed or left <= 0):
             raise OutOfTime
         if left <= 0:
             raise ModelTimeout("The turn ran out of time. Retry it, or send it in the background.")
-        self._has_worked = True
         return min(seconds, left)
+
+    def begin_step(self, number: int, seconds: float, **facts: Any) -> None:
+        """Announce a step, if there is time for it."""
+        self.allow(seconds)
+        self.record.step = number
+        self.emit("step.started", step=number, **facts)
 
     def wait(self, work: Collection[Future[Any]], seconds: float) -> None:
         """Wait for any of `work`, for `seconds`, or until the turn is told to stop."""

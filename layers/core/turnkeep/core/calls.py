@@ -1,7 +1,7 @@
 """Running a step's tool calls: side by side, within their time, and each at most once."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,7 +10,7 @@ from turnkeep.core.events import LONGEST_TEXT
 from turnkeep.core.journal import OUTCOME_LOST
 from turnkeep.core.plan import Plan
 from turnkeep.core.state import Call
-from turnkeep.core.threads import spawn
+from turnkeep.core.threads import batched, spawn
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import well_formed
 from turnkeep.tools.arguments import read_arguments
@@ -22,21 +22,29 @@ _PARALLEL = 32
 def answer_calls(attempt: Attempt) -> None:
     """Give a result to each open call that can have one now. The rest become `pending`."""
     journal, record = attempt.journal, attempt.record
+    calls = [call for call in journal.open_calls if call.id not in record.pending]
     ready: dict[Call, dict[str, Any]] = {}
-    for call in journal.open_calls:
-        if call.id in record.pending:
-            continue
-        if call.id not in record.approvals:
-            announce(attempt, call)
+    waiting: dict[str, str] = {}
+    refused: dict[Call, ToolError] = {}
+    for call in calls:
         try:
             if needs := _needs(attempt, call):
-                record.pending[call.id] = needs
+                waiting[call.id] = needs
             else:
                 ready[call] = arguments_for(attempt, call)
         except ToolError as error:
-            journal.add_result(call, refuse(attempt, call, error))
+            refused[call] = error
     if ready:
-        for results in run(attempt, ready):
+        # Before any event, which the next invocation would otherwise repeat.
+        _allow(attempt, ready)
+    record.pending |= waiting
+    for call in calls:
+        if call.id not in record.approvals:
+            announce(attempt, call)
+    for call, reason in refused.items():
+        journal.add_result(call, refuse(attempt, call, reason))
+    for group in batched(ready, _PARALLEL):
+        for results in run(attempt, {call: ready[call] for call in group}):
             for call, result in results.items():
                 journal.add_result(call, result)
             journal.save()
@@ -44,19 +52,34 @@ def answer_calls(attempt: Attempt) -> None:
 
 def arguments_for(attempt: Attempt, call: Call) -> dict[str, Any]:
     """A call's checked arguments, or a `ToolError` that says why it must not run."""
-    spec = attempt.plan.runnables[call.name].spec
-    if call.id in attempt.record.started and not spec.idempotent:
-        raise ToolError(OUTCOME_LOST)
-    return read_arguments(spec, call.arguments)
+    _check_not_started(attempt, call)
+    return read_arguments(attempt.plan.runnables[call.name].spec, call.arguments)
 
 
 def run(attempt: Attempt, calls: Mapping[Call, dict[str, Any]]) -> Iterator[dict[Call, str]]:
     """Store that the calls have started, run them, and yield their results as they come."""
-    queue = list(calls)
-    # Earlier steps' calls have their results, and the record must not grow with each step.
-    attempt.record.started = [call.id for call in queue if call.id in attempt.record.started]
-    for first in range(0, len(queue), _PARALLEL):
-        yield from _run_together(attempt, queue[first : first + _PARALLEL], calls)
+    tools, record = attempt.plan.runnables, attempt.record
+    allowed = _allow(attempt, calls)
+    record.started += [call.id for call in calls if call.id not in record.started]
+    attempt.journal.save()
+    address = attempt.journal.lease.head.address
+    began = time.monotonic()
+    seconds = {call: min(tools[call.name].spec.timeout, allowed) for call in calls}
+    running: dict[Call, Future[str]] = {}
+    for call, arguments in calls.items():
+        context = ToolContext(address.tenant, address.user, address.id, f"{record.id}/{call.id}")
+        running[call] = spawn(tools[call.name].run, arguments, context)
+    while running:
+        first_limit = min(seconds[call] for call in running)
+        attempt.wait(running.values(), began + first_limit - time.monotonic())
+        elapsed = time.monotonic() - began
+        over = [call for call, work in running.items() if work.done() or elapsed >= seconds[call]]
+        if results := {call: _result(running.pop(call), seconds[call]) for call in over}:
+            yield results
+        for call, result in results.items():
+            _report(attempt, call, result)
+        if running:
+            attempt.check_stopped()
 
 
 def announce(attempt: Attempt, call: Call) -> None:
@@ -87,12 +110,20 @@ def _report(attempt: Attempt, call: Call, result: str) -> None:
 
 def _needs(attempt: Attempt, call: Call) -> str | None:
     """Whose answer the call must wait for, if anyone's. Nobody is asked about a broken call."""
-    plan = attempt.plan
+    plan, record = attempt.plan, attempt.record
+    _check_not_started(attempt, call)
     if (use := plan.uses.get(call.name)) is None:
         known = f"The tools are: {', '.join(plan.uses)}." if plan.uses else "There are no tools."
         raise ToolError(f"There is no tool `{call.name[:100]}`. {known}")
+    if record.finish_reason == "length" and not call.arguments.strip():
+        raise ToolError(f"`{call.name}` was not run: the reply was cut off before its arguments.")
     spec = _spec(plan, call.name)
-    if use.approval and call.id not in attempt.record.approvals:
+    approved_by = record.approvals.get(call.id, {}).get("needs")
+    if (
+        use.approval
+        and approved_by not in (use.approval, "server")
+        and call.id not in record.started
+    ):
         needs: str = use.approval
     elif spec.client or (attempt.request.calls == "ask" and not use.approval):
         needs = "client"
@@ -110,31 +141,14 @@ def _spec(plan: Plan, name: str) -> ToolSpec:
     return plan.runnables[name].spec
 
 
-def _run_together(
-    attempt: Attempt, calls: Sequence[Call], arguments: Mapping[Call, dict[str, Any]]
-) -> Iterator[dict[Call, str]]:
-    tools, record = attempt.plan.runnables, attempt.record
-    allowed = attempt.allow(max(tools[call.name].spec.timeout for call in calls))
-    record.started += [call.id for call in calls if call.id not in record.started]
-    attempt.journal.save()
-    address = attempt.journal.lease.head.address
-    began = time.monotonic()
-    seconds = {call: min(tools[call.name].spec.timeout, allowed) for call in calls}
-    running: dict[Call, Future[str]] = {}
-    for call in calls:
-        context = ToolContext(address.tenant, address.user, address.id, f"{record.id}/{call.id}")
-        running[call] = spawn(tools[call.name].run, arguments[call], context)
-    while running:
-        first_limit = min(seconds[call] for call in running)
-        attempt.wait(running.values(), began + first_limit - time.monotonic())
-        elapsed = time.monotonic() - began
-        over = [call for call, work in running.items() if work.done() or elapsed >= seconds[call]]
-        if results := {call: _result(running.pop(call), seconds[call]) for call in over}:
-            yield results
-        for call, result in results.items():
-            _report(attempt, call, result)
-        if running:
-            attempt.check_stopped()
+def _check_not_started(attempt: Attempt, call: Call) -> None:
+    tool = attempt.plan.runnables.get(call.name)
+    if call.id in attempt.record.started and not (tool and tool.spec.idempotent):
+        raise ToolError(OUTCOME_LOST)
+
+
+def _allow(attempt: Attempt, calls: Iterable[Call]) -> float:
+    return attempt.allow(max(attempt.plan.runnables[call.name].spec.timeout for call in calls))
 
 
 def _result(work: Future[str], seconds: float) -> str:

@@ -22,12 +22,16 @@ _LONGEST_OUTPUT = 32_000
 def run_chain(attempt: Attempt, steps: Steps, chain: Sequence[ChainStep]) -> None:
     """Run the steps that have no output yet. Only the last one's output joins the history."""
     record = attempt.record
-    del record.steps[len(chain) - 1 :]
-    for step in chain[len(record.steps) :]:
-        record.step = len(record.steps) + 1
-        is_last = step is chain[-1]
-        attempt.emit("step.started", step=record.step, name=step.name)
+    # By name, since the agent's chain may have changed since an earlier attempt.
+    record.steps = [done for done in record.steps if done["name"] != chain[-1].name]
+    for number, step in enumerate(chain, 1):
         outputs = {done["name"]: done["output"] for done in record.steps}
+        if step.name in outputs:
+            continue
+        is_last = step is chain[-1]
+        tool = attempt.plan.runnables.get(step.tool or "")
+        seconds = tool.spec.timeout if tool else attempt.backend.model_seconds
+        attempt.begin_step(number, seconds, name=step.name)
         if step.prompt is None:
             done = _run_tool(attempt, steps, step, attempt.plan.variables | outputs)
         else:
@@ -39,7 +43,7 @@ def run_chain(attempt: Attempt, steps: Steps, chain: Sequence[ChainStep]) -> Non
         if is_last:
             attempt.journal.add_reply({"role": "assistant", "content": output})
             for start in range(0, len(output), LONGEST_TEXT) if step.tool else ():
-                attempt.emit("text.delta", step=record.step, text=output[start:][:LONGEST_TEXT])
+                attempt.emit("text.delta", step=number, text=output[start : start + LONGEST_TEXT])
         elif step.tool:
             attempt.journal.save()
 
@@ -67,7 +71,7 @@ def _run_tool(
         shown = steps.builder.build(own, [HISTORY]).messages
         values["history"] = as_transcript(m for m in shown if m["role"] != "system")
     arguments = fill(step.arguments, values)
-    call_id = f"step_{attempt.record.step}"
+    call_id = f"step_{step.name}"
     call = Call(call_id, 1, call_id, step.tool or "", to_json(arguments))
     calls.announce(attempt, call)
     try:

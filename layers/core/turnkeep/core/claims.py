@@ -12,6 +12,7 @@ from turnkeep.core.backend import Backend
 from turnkeep.core.head import Head, read_head
 from turnkeep.core.journal import Journal
 from turnkeep.core.lease import Lease, Taken
+from turnkeep.core.options import Sending
 from turnkeep.core.records import IdempotencyKey, TurnRecord
 from turnkeep.core.state import died, find_record
 from turnkeep.errors import AwaitingApproval, SessionBusy
@@ -28,6 +29,11 @@ class Patience:
     seconds: float
     deadline: float = math.inf
     _began: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def of(cls, backend: Backend, address: Address, how: Sending) -> "Patience":
+        seconds = backend.busy_seconds if how.if_busy == "wait" else 0
+        return cls(backend, address, seconds, how.deadline)
 
     def pause(self, *, for_own_turn: bool = False) -> None:
         """A retry waits for its own turn for as long as that takes."""
@@ -75,7 +81,10 @@ def bury_unrecorded(lease: Lease) -> None:
     if key and backend.store.get([key.item_key(head)])[0]:
         return
     changes: list[Change] = [key.to_put(head, record.id, backend.now())] if key else []
-    Journal.read(lease, record).close("failed", died(), changes, release=False)
+    if dead.cancel == record.id:
+        Journal.read(lease, record).close("cancelled", None, changes, release=False)
+    else:
+        Journal.read(lease, record).close("failed", died(), changes, release=False)
 
 
 def close_open_turn(lease: Lease) -> None:

@@ -13,8 +13,11 @@ from turnkeep.stores.protocol import LAST, Key, Put
 
 KEEP_SECONDS = 3600
 
+# The longest silence before a stream yields `None`, so that its door can send a keep-alive.
+KEEP_ALIVE_SECONDS = 10
+
 # Each attempt of a turn numbers its events in a range of its own, since one that crashed may
-# have sent more than it stored. The last number of the range is for `turn.finished`.
+# have sent more than it stored. The last numbers of the range are for `turn.finished`.
 _RANGE = 10_000_000
 
 # An event must fit in an item. Longer texts come in pieces, or cut; the Turn has them whole.
@@ -39,7 +42,8 @@ def first_id(record: TurnRecord) -> int:
 
 def last_id(record: TurnRecord) -> int:
     """The id of `turn.finished`, which is never stored: the turn's record is that event."""
-    return first_id(record) + _RANGE - 2
+    # A turn that waits can still be cancelled, and that ending must come after this one.
+    return first_id(record) + _RANGE - (3 if record.status == "waiting" else 2)
 
 
 class EventLog:

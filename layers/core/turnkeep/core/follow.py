@@ -6,10 +6,9 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from turnkeep.core.backend import Backend
-from turnkeep.core.events import Event, first_id, last_id, stored_events
+from turnkeep.core.events import KEEP_ALIVE_SECONDS, Event, first_id, last_id, stored_events
 from turnkeep.core.head import read_head
 from turnkeep.core.state import TurnState, read_record, read_state
-from turnkeep.core.turn import KEEP_ALIVE_SECONDS
 from turnkeep.rules.names import Address
 
 _POLL_SECONDS = 0.25
@@ -61,11 +60,10 @@ class Followed:
 
 def _ending(state: TurnState, after: int) -> Iterator[Event]:
     """`turn.finished`; before it, a retelling if the turn's events expired or were never kept."""
-    record, turn = state.record, state.to_dict()
+    record = state.record
     if after < (first := first_id(record)):
-        running = {"status": "running", "reply": None, "error": None}
-        yield Event(first, "turn.started", turn | running | {"messages": [], "pending": []})
+        yield Event(first, "turn.started", state.to_opening())
         if state.reply:
             yield Event(first + 1, "step.started", {"step": record.step})
             yield Event(first + 2, "text.delta", {"step": record.step, "text": state.reply})
-    yield Event(last_id(record), "turn.finished", turn)
+    yield Event(last_id(record), "turn.finished", state.to_dict())

@@ -43,6 +43,7 @@ class Journal:
         self._stored = len(stored)
         self._request = request
         self._key = key
+        self._lifetime: int | None = None
         self._has_item = record.attempt > 1 or record.background or bool(stored)
 
     @classmethod
@@ -64,6 +65,15 @@ class Journal:
     def open_calls(self) -> list[Call]:
         return open_calls(self.entries)
 
+    @property
+    def last_step(self) -> int:
+        return next((entry.step for entry in reversed(self.entries) if entry.step), 0)
+
+    def set_lifetime(self, seconds: int) -> None:
+        """Have the next write bring the session's expiry into line with its settings."""
+        if seconds != self.lease.head.lifetime:
+            self._lifetime = seconds
+
     def add_input(self, messages: list[Message]) -> None:
         """However many messages a turn is given, they start one round."""
         before = self.lease.head.rounds
@@ -75,6 +85,8 @@ class Journal:
 
     def add_reply(self, message: Message, native: dict[str, Any] | None = None) -> None:
         self._add(message, native).step = max(self.record.step, 1)
+        # Earlier calls all have their results, and the record must not grow with each step.
+        self.record.started = []
 
     def add_result(self, call: Call, content: str | list[Any]) -> None:
         message = {"role": "tool", "tool_call_id": call.tool_call_id, "name": call.name}
@@ -83,12 +95,16 @@ class Journal:
         entry.step, entry.call = self.record.step, call.index
         self.record.pending.pop(call.id, None)
 
-    def save(self, changes: list[Change] | None = None, *, release: bool = False) -> None:
-        """Store a running turn's progress. With `release`, leave the rest to a worker."""
-        self.record.status, self.record.error = "running", None
-        background = int(self.record.background)
-        values: dict[str, Value] = {"open": self.record.id, "waiting": "", "background": background}
-        self._write(values, changes or [], release=release)
+    def save(self) -> None:
+        """Store a running turn's progress."""
+        self._write(self._running(), [], release=False)
+
+    def hand_over(self) -> None:
+        """End the attempt, and leave the rest to a worker."""
+        if not (self._stored or self.last_step):
+            # The stored request has the input, which must not stay if the turn then fails.
+            self.entries.clear()
+        self._write(self._running(), [jobs.mark_session(self.lease.head, "run")], release=True)
 
     def wait(self) -> None:
         """End the attempt, and hold the session for the answers that `pending` lists."""
@@ -112,8 +128,8 @@ class Journal:
     ) -> None:
         """End the turn. One that fails with nothing stored leaves the history as it was."""
         record, head, values = self.record, self.lease.head, dict(values or {})
-        if status == "failed":
-            self._roll_back()
+        if status == "failed" and not self._stored:
+            self.entries.clear()
         if status != "completed":
             for call in self.open_calls:
                 self.add_result(call, OUTCOME_LOST if call.id in record.started else NOT_RUN)
@@ -129,10 +145,8 @@ class Journal:
         self._request = None
         self._write(values | NO_OPEN_TURN if head.open else values, changes, release=release)
 
-    def _roll_back(self) -> None:
-        """Forget the messages that are not stored."""
-        del self.entries[self._stored :]
-        self.record.step = max((entry.step for entry in self.entries), default=0)
+    def _running(self) -> dict[str, Value]:
+        return {"open": self.record.id, "waiting": "", "background": int(self.record.background)}
 
     def _add(self, message: Message, native: dict[str, Any] | None = None) -> Entry:
         position = self.lease.head.length + len(self.entries) - self._stored + 1
@@ -147,10 +161,13 @@ class Journal:
         new = self.entries[self._stored :]
         record.first = self.entries[0].position if self.entries else 0
         record.end, record.edits = head.length + len(new), head.edits
+        record.saved = backend.now() if record.background else 0
         changes = list(changes)
-        if head.waiting == "server" and not values.get("background"):
-            # Turns may have queued up behind the approval, and their worker has gone.
+        if not values.get("background") and self._has_kept_others_waiting(release=release):
             changes.append(jobs.mark_session(head, "run"))
+        if self._lifetime is not None:
+            changes += jobs.mark_expiry(head, self._lifetime, backend.now())
+            values = values | {"lifetime": self._lifetime, "updated": backend.now()}
         if self._request:
             request = dataclasses.replace(self._request, messages=[]) if new else self._request
             changes.append(request.to_put(backend.store, head, record))
@@ -164,7 +181,13 @@ class Journal:
             changes.append(self._key.to_put(head, record.id, backend.now()))
         self.lease.write(values, changes, new, release=release)
         self._stored, self._has_item = len(self.entries), True
-        self._request = self._key = None
+        self._request = self._key = self._lifetime = None
+
+    def _has_kept_others_waiting(self, *, release: bool) -> bool:
+        """Whether background turns may be queued behind this one, with their worker gone."""
+        head = self.lease.head
+        has_queue = head.enqueued > head.dequeued and not self.record.background
+        return head.waiting == "server" or (release and has_queue)
 
 
 def ending_jobs(backend: Backend, head: Head, record: TurnRecord) -> list[Change]:

@@ -28,6 +28,9 @@ TICK_SECONDS = 0.75
 _CHUNK_ITEMS = 85
 _CHUNK_BYTES = 3 * limits.MB
 
+# What a holder's copy of the head takes from each look at the stored one.
+_FOLLOWED = ("until", "updated", "enqueued")
+
 
 class Taken(Exception):
     """The claim failed. `head` is what was found, if anything."""
@@ -47,6 +50,7 @@ class Lease:
         self.taken_from: Head | None = None
         # Resolves when the holder must stop: to `None` for a cancel, else to why it lost the lease.
         self.stopped: Future[TurnkeepError | None] = Future()
+        self.is_lost = False
         self.on_tick: Callable[[], None] = lambda: None
         self._created = created
         self._writes = 0
@@ -89,8 +93,7 @@ class Lease:
         Raises `ConditionFailed` if one of `changes` does, or if the head's fields named in
         `unchanged`, which others write without the lease, have changed.
         """
-        values = dict(values)
-        changes = list(changes)
+        values, changes, self._created = dict(values), list(changes), False
         if entries:
             puts = self._stage(entries)
             changes += puts
@@ -116,7 +119,6 @@ class Lease:
             update = Update(self.head.item_key, self.head.changes(values), expect)
             self._transact([update, *changes], written)
             self.head = self.head.but(values)
-            self._created = False
             if release:
                 self._over.set()
         jobs.wake_for(self.backend, changes)
@@ -135,6 +137,10 @@ class Lease:
                     self.backend.store.transact([Delete(key, self._fence | untouched)])
                     return
             self.backend.store.update(Update(key, self.head.changes(NO_LEASE), self._fence))
+
+    def neglect(self) -> None:
+        """Stop renewing, so that the lease runs out."""
+        self._over.set()
 
     @contextlib.contextmanager
     def given_up_on_error(self) -> Iterator[None]:
@@ -207,6 +213,7 @@ class Lease:
             error = Conflict("The session was cleared while this was running.")
         else:
             error = Interrupted("This request stalled, and another took over the session.")
+        self.is_lost = True
         self._over.set()
         self.stop(error)
         return error
@@ -235,7 +242,7 @@ class Lease:
             if current is None or current.token != self.head.token:
                 self._lose(current)
                 return
-            self.head = self.head.but({"until": current.until, "updated": current.updated})
+            self.head = self.head.but({name: getattr(current, name) for name in _FOLLOWED})
             if current.cancel and current.cancel == current.active_turn_id:
                 self.stop()
 

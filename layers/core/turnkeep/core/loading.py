@@ -62,9 +62,7 @@ class Loaded:
         is_stored: bool = False,
         key: IdempotencyKey | None = None,
     ) -> Journal:
-        """The journal of a turn's next attempt. `is_stored` says whether `request` is."""
-        record.attempt += 1
-        record.status, record.error = "running", None
+        """The journal of the attempt that `record` has begun. `is_stored` says whether `request` is."""
         stored = self.window.split_off(record.first) if record.first else []
         return Journal(lease, record, stored, None if is_stored else request, key)
 
@@ -75,6 +73,7 @@ def start(
     """The turn that runs an attempt."""
     if not journal.entries:
         journal.add_input(request.messages)
+    journal.set_lifetime(builder.plan.settings.ttl_seconds or 0)
     return Turn(Attempt(journal, builder.plan, request, deadline), builder)
 
 

@@ -1,9 +1,12 @@
 """How a door asks for a turn."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from turnkeep.core.plan import Plan
+from turnkeep.core.window import Window
 from turnkeep.errors import Conflict, Forbidden
 from turnkeep.rules.names import DEFAULT, check_name
 
@@ -25,6 +28,10 @@ class Sending:
     create: bool = True
     # When the process will be stopped, in epoch seconds.
     deadline: float = math.inf
+    # The turn that this is a retry of, for a door that knows it with no key.
+    retry_of: str | None = None
+    # Sees what a new turn would follow and run with, and refuses the turn by raising.
+    check: Callable[[Window, Plan], None] | None = None
 
     @property
     def new_agent(self) -> str:

@@ -7,22 +7,21 @@ from dataclasses import dataclass, field
 from turnkeep.core import ids, jobs
 from turnkeep.core.backend import Backend
 from turnkeep.core.claims import bury_unrecorded, close_open_turn
-from turnkeep.core.head import SECOND, Head, find_head, stored_head
+from turnkeep.core.head import SECOND, Head, find_head
 from turnkeep.core.journal import Journal
-from turnkeep.core.lease import Lease, Taken
+from turnkeep.core.lease import TICK_SECONDS, Lease, Taken
 from turnkeep.core.loading import Loaded, check_limits, read_request, start
 from turnkeep.core.options import Sending
 from turnkeep.core.plan import Plan, own_settings, settings_key
 from turnkeep.core.records import IdempotencyKey, TurnRecord, TurnRequest, queue_key, record_key
 from turnkeep.core.state import died, find_record
-from turnkeep.core.sweep import retire
 from turnkeep.errors import BudgetExceeded, InvalidRequest, ModelError, SessionBusy
 from turnkeep.rules import limits
 from turnkeep.rules.names import Address
 from turnkeep.stores.protocol import Change, ConditionFailed, Delete, Put, Update
 
-# A turn that has outlived this many workers is taken to be what kills them.
-MOST_DEATHS = 3
+# A turn that this many workers in a row have not got further with is taken to be the cause.
+MOST_WORKERS = 3
 
 _MOST_TRIES = 60
 
@@ -66,7 +65,7 @@ class Queueing:
             store.transact(changes)
         except ConditionFailed:
             if not store.get([record_key(head, record.id)])[0]:
-                self._make_way()
+                time.sleep(random.uniform(0, min(0.01 * self._tries, 0.2)))
                 return None
         jobs.wake_for(backend, changes)
         return record
@@ -79,30 +78,26 @@ class Queueing:
         if limits_checked := check_limits(backend, head, by_token=self.how.agents is not None):
             limits_checked.result()
 
-    def _make_way(self) -> None:
-        head = stored_head(self.backend, self.address)
-        if head and head.is_expired(self.backend.now()):
-            retire(self.backend, head, "updated")
-        time.sleep(random.uniform(0, min(0.01 * self._tries, 0.2)))
-
 
 def run_queue(backend: Backend, address: Address, deadline: float) -> int | None:
     """Run a session's background turns. Returns when to look again, if some are left."""
     has_run = False
+    # By then a foreground turn has seen the queue, and it wakes a worker when it ends.
+    leave_at = time.monotonic() + 2 * min(TICK_SECONDS, backend.lease_seconds / 4)
     while (head := find_head(backend, address)) and head.has_background_work:
         if has_run and backend.clock() > deadline - backend.model_seconds:
             return 0
         try:
             lease = Lease.take(backend, head)
         except Taken:
-            if head.background or backend.clock() > deadline - backend.model_seconds:
-                # That worker goes on to the next turn. This is in case it dies.
+            if head.background or (not has_run and time.monotonic() > leave_at):
+                # In case the holder dies.
                 return max(head.until, backend.now() + SECOND)
             time.sleep(0.1)
             continue
         try:
             bury_unrecorded(lease)
-            if not _run_next(lease, deadline):
+            if (record := _take_up(lease)) and not _run(lease, record, deadline):
                 return 0
         finally:
             lease.give_up()
@@ -110,21 +105,51 @@ def run_queue(backend: Backend, address: Address, deadline: float) -> int | None
     return None
 
 
-def _run_next(lease: Lease, deadline: float) -> bool:
-    """Run the turn that is due. Returns false if it must go on in a new invocation."""
-    backend = lease.backend
-    if not lease.head.has_background_work or not (lease.head.background or _dequeue(lease)):
-        return True
-    head = lease.head
+def _take_up(lease: Lease) -> TurnRecord | None:
+    """The turn to run, with this attempt counted before anything that could kill the worker."""
+    backend, head = lease.backend, lease.head
+    if not head.background:
+        return _dequeue(lease) if head.has_background_work else None
     record = find_record(backend, head, head.open)
     assert record is not None, "an open turn has a record"
-    record.deaths += bool(lease.taken_from and lease.taken_from.open == record.id)
     if head.cancel == record.id:
         Journal.read(lease, record).close("cancelled")
-        return True
-    if record.deaths >= MOST_DEATHS:
+    elif record.tries >= MOST_WORKERS or record.is_abandoned(backend.now()):
         Journal.read(lease, record).close("failed", died())
-        return True
+    else:
+        _count_attempt(backend, record)
+        lease.write({}, [record.to_put(backend.store, head)])
+        return record
+    return None
+
+
+def _dequeue(lease: Lease) -> TurnRecord | None:
+    """Make the first queued turn the open one, unless it has been cancelled."""
+    backend, head = lease.backend, lease.head
+    place = queue_key(head, head.dequeued + 1)
+    (item,) = backend.store.get([place])
+    record = item and find_record(backend, head, str(item.fields["turn"]))
+    if record is None or record.status != "queued":
+        lease.write({"dequeued": head.dequeued + 1}, [Delete(place)], release=True)
+        return None
+    close_open_turn(lease)
+    _count_attempt(backend, record)
+    begun: list[Change] = [Delete(place), record.to_put(backend.store, head, {"status": "queued"})]
+    try:
+        lease.write({"dequeued": head.dequeued + 1, "open": record.id, "background": 1}, begun)
+    except ConditionFailed:
+        return None
+    return record
+
+
+def _count_attempt(backend: Backend, record: TurnRecord) -> None:
+    record.begin_attempt(background=True)
+    record.tries, record.saved = record.tries + 1, backend.now()
+
+
+def _run(lease: Lease, record: TurnRecord, deadline: float) -> bool:
+    """Returns false if the turn must go on in a new invocation."""
+    backend, head = lease.backend, lease.head
     request, loaded = read_request(backend, head, record.id), Loaded.read(backend, head)
     try:
         builder = loaded.builder(request)
@@ -134,24 +159,5 @@ def _run_next(lease: Lease, deadline: float) -> bool:
         Journal.read(lease, record).close("failed", error)
         return True
     journal = loaded.journal(lease, record, request, is_stored=True)
-    journal.save()
+    # With a listener, its events are stored for whoever follows it.
     return start(journal, builder, request, deadline).result(lambda event: None).record.is_settled
-
-
-def _dequeue(lease: Lease) -> bool:
-    """Make the first queued turn the open one, unless it has been cancelled."""
-    store, head = lease.backend.store, lease.head
-    place = queue_key(head, head.dequeued + 1)
-    (item,) = store.get([place])
-    record = item and find_record(lease.backend, head, str(item.fields["turn"]))
-    if record is None or record.status != "queued":
-        lease.write({"dequeued": head.dequeued + 1}, [Delete(place)])
-        return False
-    close_open_turn(lease)
-    record.status = "running"
-    started: list[Change] = [Delete(place), record.to_put(store, head, {"status": "queued"})]
-    try:
-        lease.write({"dequeued": head.dequeued + 1, "open": record.id, "background": 1}, started)
-    except ConditionFailed:
-        return False
-    return True

@@ -19,6 +19,9 @@ Status: TypeAlias = Literal["queued", "running", "waiting", "completed", "failed
 KEY_SECONDS = 7 * 24 * 3600
 KEY_LENGTH = 255
 
+# A background turn that no worker has taken up again for this long has been abandoned.
+ABANDONED_SECONDS = 3600
+
 
 @dataclass(frozen=True, slots=True)
 class TurnRequest:
@@ -44,7 +47,7 @@ class TurnRequest:
         return Put(request_key(head, record.id), body)
 
 
-@dataclass(slots=True)
+@dataclass
 class TurnRecord:
     """How far a turn has come."""
 
@@ -57,8 +60,9 @@ class TurnRecord:
     edits: int = 0  # …and its edits: together they say whether it is still the latest
     attempt: int = 0
     step: int = 0
-    deaths: int = 0
     background: bool = False
+    tries: int = 0  # workers that have taken it up since one last handed it on with work done
+    saved: int = 0  # when a worker last wrote it
     usage: list[int] = field(default_factory=list)
     model: str | None = None
     response_id: str | None = None
@@ -81,8 +85,9 @@ class TurnRecord:
         return cls(turn_id, **json.loads(text))
 
     def to_json(self) -> str:
-        names = (f.name for f in dataclasses.fields(self))
-        return to_json({n: value for n in names if n != "id" and (value := getattr(self, n))})
+        return to_json(
+            {name: value for name, value in vars(self).items() if value and name != "id"}
+        )
 
     def to_put(self, store: Store, head: Head, expect: Expect | None = None) -> Put:
         body = bodies.pack(store, head, self.id, self.to_json())
@@ -96,6 +101,13 @@ class TurnRecord:
     def is_settled(self) -> bool:
         """Whether nothing more will happen unless someone asks."""
         return self.status not in ("queued", "running")
+
+    def begin_attempt(self, *, background: bool) -> None:
+        self.attempt += 1
+        self.status, self.error, self.background = "running", None, background
+
+    def is_abandoned(self, now: int) -> bool:
+        return now > self.saved + ABANDONED_SECONDS * SECOND
 
     def can_resume(self, head: Head) -> bool:
         """Whether it failed, and nothing has happened to the history since."""

@@ -9,8 +9,8 @@ from pydantic import model_validator
 
 from turnkeep.core import ids, jobs
 from turnkeep.core.backend import Backend
-from turnkeep.core.claims import Patience, bury_unrecorded, claim
-from turnkeep.core.follow import Followed, get_turn
+from turnkeep.core.claims import Patience, bury_unrecorded
+from turnkeep.core.follow import Followed
 from turnkeep.core.head import Head, read_head
 from turnkeep.core.journal import Journal, ending_jobs
 from turnkeep.core.lease import Lease, Taken
@@ -58,22 +58,22 @@ def resume(
     An answer that was already given changes nothing, except that a turn which died after it
     goes on.
     """
-    head = read_head(backend, address)
-    how.check_agent(head.agent)
-    record = read_record(backend, head, turn_id)
-    _check(read_state(backend, head, record), answers, how)
-    if head.open != turn_id or head.background:
-        return Followed(backend, get_turn(backend, address, turn_id), how.deadline)
-    seconds = backend.busy_seconds if how.if_busy == "wait" else 0
-    lease = claim(backend, address, Patience(backend, address, seconds, how.deadline))
-    with lease.given_up_on_error():
-        head = lease.head
-        record = read_record(backend, head, turn_id)
-        has_news = record.status == "running" or any(a.id in record.pending for a in answers)
-        if head.open == turn_id and not head.background and has_news:
-            return _go_on(lease, record, answers, how)
-    lease.give_up()
-    return Followed(backend, read_state(backend, head, record), how.deadline)
+    patience = Patience.of(backend, address, how)
+    while True:
+        head = read_head(backend, address)
+        how.check_agent(head.agent)
+        state = read_state(backend, head, read_record(backend, head, turn_id))
+        _check_known(state, answers)
+        has_news = bool(_news(state.record, answers, how))
+        is_busy = head.is_held(backend.now()) or bool(head.background)
+        is_running = state.record.status == "running"
+        must_await = is_running and not (how.stream or how.background or head.background)
+        has_died = head.open == turn_id and not (is_busy or head.waiting)
+        if not (has_news or has_died or must_await):
+            return Followed(backend, state, how.deadline)
+        if not is_busy and (started := _claim(backend, head, turn_id, answers, how)):
+            return started
+        patience.pause(for_own_turn=is_running or not is_busy)
 
 
 def cancel(backend: Backend, address: Address, turn_id: str) -> TurnState:
@@ -113,20 +113,51 @@ def _try_to_cancel(backend: Backend, head: Head, record: TurnRecord) -> None:
             lease.give_up()
 
 
-def _check(state: TurnState, answers: Sequence[Answer], how: Sending) -> None:
+def _check_known(state: TurnState, answers: Sequence[Answer]) -> None:
     known = {call.id for entry in state.entries for call in calls_of(entry)}
     for index, answer in enumerate(answers):
-        param, needs = f"results[{index}]", state.record.pending.get(answer.id)
         if answer.id not in known:
             raise InvalidRequest(
-                f"This turn has no call `{answer.id}`. Use the `id` from `pending`.", param=param
+                f"This turn has no call `{answer.id}`. Use the `id` from `pending`.",
+                param=f"results[{index}]",
             )
+
+
+def _news(record: TurnRecord, answers: Sequence[Answer], how: Sending) -> list[Answer]:
+    """The first answer to each call that still waits. Raises if one is not the caller's to give."""
+    news: dict[str, Answer] = {}
+    for index, answer in enumerate(answers):
+        param, needs = f"results[{index}]", record.pending.get(answer.id)
+        is_repeat = needs == "client" and answer.approve and answer.id in record.approvals
+        if needs is None or is_repeat:
+            continue
         if needs == "server" and how.agents is not None:
             raise Forbidden("Only an API key can answer a `server` approval.", param=param)
         if needs == "client" and answer.approve:
             raise InvalidRequest("A client tool is answered with `content`.", param=param)
-        if needs in ("user", "server") and answer.approve is None:
+        if needs != "client" and answer.approve is None:
             raise InvalidRequest("An approval is answered with `approve`.", param=param)
+        news.setdefault(answer.id, answer)
+    return list(news.values())
+
+
+def _claim(
+    backend: Backend, seen: Head, turn_id: str, answers: Sequence[Answer], how: Sending
+) -> Started | None:
+    """`None` if the turn has moved on since it was `seen`."""
+    try:
+        lease = Lease.take(backend, seen)
+    except Taken:
+        return None
+    with lease.given_up_on_error():
+        bury_unrecorded(lease)
+        head = lease.head
+        record = read_record(backend, head, turn_id)
+        news = _news(record, answers, how)
+        if head.open == turn_id and not head.background and (news or not head.waiting):
+            return _go_on(lease, record, news, how)
+    lease.give_up()
+    return None
 
 
 def _go_on(lease: Lease, record: TurnRecord, answers: Sequence[Answer], how: Sending) -> Started:
@@ -135,15 +166,15 @@ def _go_on(lease: Lease, record: TurnRecord, answers: Sequence[Answer], how: Sen
     builder = loaded.builder(request)
     if backend.meter:
         backend.meter.check_budgets(head.address.tenant, head.address.user)
-    record.background = how.background
+    record.begin_attempt(background=how.background)
+    record.tries = 0
     journal = loaded.journal(lease, record, request, is_stored=True)
     for answer in answers:
-        if answer.id in record.pending:
-            _apply(journal, answer, how)
-    if record.pending and not record.approvals:
+        _apply(journal, answer, how)
+    if record.pending and record.approvals.keys() <= record.pending.keys() and head.waiting:
         journal.wait()
     elif how.background:
-        journal.save([jobs.mark_session(head, "run")], release=True)
+        journal.hand_over()
     else:
         journal.save()
         return start(journal, builder, request, how.deadline)

@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from turnkeep.core import ids, jobs
+from turnkeep.core import ids
 from turnkeep.core.backend import Backend
 from turnkeep.core.claims import Patience, bury_unrecorded, check_not_awaiting, close_open_turn
 from turnkeep.core.entries import check_messages
 from turnkeep.core.follow import Followed
-from turnkeep.core.head import Head, find_head, no_session, read_head
+from turnkeep.core.head import Head, no_session, stored_head
 from turnkeep.core.lease import Lease, Taken
 from turnkeep.core.loading import Loaded, check_limits, start
 from turnkeep.core.options import Sending
 from turnkeep.core.queueing import Queueing
 from turnkeep.core.records import IdempotencyKey, TurnRecord, TurnRequest
 from turnkeep.core.state import TurnState, read_record, read_state
+from turnkeep.core.sweep import retire
 from turnkeep.core.turn import Turn
 from turnkeep.errors import Conflict, Interrupted, InvalidRequest, NotFound
 from turnkeep.rules import limits
@@ -30,7 +31,8 @@ def send(backend: Backend, address: Address, request: TurnRequest, how: Sending)
     """Begin a turn. All that can refuse it is raised here, before the model is paid."""
     check_request(request)
     key = IdempotencyKey.of(how.key, "send", request.messages, request.overrides, request.options)
-    return _Send(backend, address, request, how, key).begin()
+    sending = _Send(backend, address, request, how, key, Patience.of(backend, address, how))
+    return sending.in_background() if how.background else sending.at_once()
 
 
 def check_request(request: TurnRequest) -> None:
@@ -49,58 +51,84 @@ class _Send:
     request: TurnRequest
     how: Sending
     key: IdempotencyKey | None
+    patience: Patience
     # Whether this request has waited for a turn with its own key.
     _has_awaited: bool = False
 
-    def begin(self) -> Started:
-        backend, how = self.backend, self.how
-        seconds = backend.busy_seconds if how.if_busy == "wait" else 0
-        patience = Patience(backend, self.address, seconds, how.deadline)
-        if how.background and (queued := self._enqueue()):
-            return queued
-        head = None if how.create else read_head(backend, self.address)
+    def at_once(self) -> Started:
+        """Claim the session as soon as it is free. The first try reads nothing beforehand."""
+        head = None if self.how.create else self._look()
         while True:
-            try:
-                lease = self._claim(head)
-            except Taken as taken:
-                head = taken.head
-                if head is None or self._is_free(head):
-                    continue
-            else:
-                with lease.given_up_on_error():
-                    if started := self._admit(lease):
-                        return started
-                lease.give_up()
-                head = find_head(backend, self.address)
-            while head and not self._is_free(head):
-                how.check_agent(head.agent)
-                record = self._known_turn(head)
-                is_running = record is not None and not record.is_settled
-                must_wait = is_running and not (how.stream or how.background)
-                if record and not must_wait and not self._resumes(record, head):
-                    return self._follow(head, record)
-                self._has_awaited |= is_running
-                patience.pause(for_own_turn=is_running)
-                head = find_head(backend, self.address)
+            if head and not self._is_free(head):
+                if followed := self._wait_behind(head):
+                    return followed
+            elif started := self._claim(head):
+                return started
+            head = self._look()
+
+    def in_background(self) -> Started:
+        """Queue the turn, unless its key stands for one already."""
+        queueing = Queueing(self.backend, self.address, self.request, self.how, self.key)
+        while True:
+            head = self._look()
+            record = head and self._known_turn(head)
+            if head and record and not (self._resumes(record, head) and self._is_free(head)):
+                return self._follow(head, record)
+            if head and (record or self._is_held_by_key(head)):
+                # Only with the lease can one tell what becomes of that other request.
+                if not self._is_free(head):
+                    self.patience.pause(for_own_turn=True)
+                elif started := self._claim(head):
+                    return started
+            elif queued := queueing.try_once(head):
+                return Followed(self.backend, TurnState(self.address, queued), self.how.deadline)
+
+    def _look(self) -> Head | None:
+        """The head, or `None` if the session is to be created. An expired one is cleared away."""
+        head = stored_head(self.backend, self.address)
+        if head and not head.is_expired(self.backend.now()):
+            self.how.check_agent(head.agent)
+            return head
+        if not self.how.create:
+            raise no_session(self.address)
+        if head:
+            retire(self.backend, head, "updated")
+        return None
 
     def _is_free(self, head: Head) -> bool:
         return not (head.is_held(self.backend.now()) or head.has_background_work)
 
-    def _claim(self, seen: Head | None) -> Lease:
+    def _wait_behind(self, head: Head) -> Followed | None:
+        """Pause for a busy session, unless the key's turn can be handed back without it."""
+        record = self._known_turn(head)
+        is_running = record is not None and not record.is_settled
+        if record and (self.how.stream or not is_running) and not self._resumes(record, head):
+            return self._follow(head, record)
+        self._has_awaited |= is_running
+        self.patience.pause(for_own_turn=is_running)
+        return None
+
+    def _claim(self, seen: Head | None) -> Started | None:
+        """`None` if another writer, or a queued turn, goes first."""
         key = str(self.key or "")
-        if seen is not None:
-            return Lease.take(self.backend, seen, nonce=ids.new_token(), key=key)
-        if not self.how.create:
-            raise no_session(self.address)
-        return Lease.open(self.backend, self.address, self.how.new_agent, key)
+        try:
+            if seen is None:
+                lease = Lease.open(self.backend, self.address, self.how.new_agent, key)
+            else:
+                lease = Lease.take(self.backend, seen, nonce=ids.new_token(), key=key)
+        except Taken:
+            return None
+        with lease.given_up_on_error():
+            self.how.check_agent(lease.head.agent)
+            bury_unrecorded(lease)
+            started = None if lease.head.has_background_work else self._admit(lease)
+        if not isinstance(started, Turn):
+            lease.give_up()
+        return started
 
     def _admit(self, lease: Lease) -> Started | None:
-        """With the lease: the turn to run or to hand back, or `None` if queued ones go first."""
+        """With the lease: the key's earlier turn, as it ended or to go on with, or a new one."""
         backend, key, how = self.backend, self.key, self.how
-        how.check_agent(lease.head.agent)
-        bury_unrecorded(lease)
-        if lease.head.has_background_work:
-            return None
         limits_checked = check_limits(backend, lease.head, by_token=how.agents is not None)
         try:
             loaded = Loaded.read(backend, lease.head, key)
@@ -111,11 +139,13 @@ class _Send:
             record = self._record(lease.head, target)
             is_dead = record.status == "running"
             if not (is_dead or self._resumes(record, lease.head)):
-                lease.give_up()
                 return self._follow(lease.head, record)
+        elif how.background:
+            return None
         check_not_awaiting(lease.head)
         if refusal:
             raise refusal
+        # Made first, so that a request which cannot run does not end a waiting turn.
         builder = loaded.builder(self.request)
         if lease.head.open and not (record and record.id == lease.head.open):
             close_open_turn(lease)
@@ -123,30 +153,21 @@ class _Send:
             builder = loaded.builder(self.request)
         if record is None:
             turn_id = ids.turn_id(lease.head.length + 1, lease.head.nonce)
-            record = TurnRecord(turn_id, backend.now(), label=self.request.label)
+            record = TurnRecord(turn_id, backend.now(), attempt=1, label=self.request.label)
             journal = loaded.journal(lease, record, self.request, key=key)
             return start(journal, builder, self.request, how.deadline)
-        record.background, record.deaths = how.background, 0
+        record.begin_attempt(background=how.background)
+        record.tries = 0
         journal = loaded.journal(lease, record, self.request)
         if how.background:
-            journal.save([jobs.mark_session(lease.head, "run")], release=True)
+            journal.hand_over()
             return Followed(backend, journal.state, how.deadline)
         journal.save()
         return start(journal, builder, self.request, how.deadline)
 
-    def _enqueue(self) -> Followed | None:
-        """Queue the turn, or find it by its key. `None` if it is a failed one to take up again."""
-        backend, how = self.backend, self.how
-        queueing = Queueing(backend, self.address, self.request, how, self.key)
-        while True:
-            if head := find_head(backend, self.address):
-                how.check_agent(head.agent)
-                if record := self._known_turn(head):
-                    return None if self._resumes(record, head) else self._follow(head, record)
-            elif not how.create:
-                raise no_session(self.address)
-            if record := queueing.try_once(head):
-                return Followed(backend, TurnState(self.address, record), how.deadline)
+    def _is_held_by_key(self, head: Head) -> bool:
+        holder = IdempotencyKey.of_holder(head)
+        return bool(self.key and holder and holder.name == self.key.name)
 
     def _known_turn(self, head: Head) -> TurnRecord | None:
         """The turn that this request's key stands for, found without the lease."""
@@ -155,9 +176,8 @@ class _Send:
         (item,) = self.backend.store.get([self.key.item_key(head)])
         if target := self.key.target(item, self.backend.now()):
             return self._record(head, target)
-        holder = IdempotencyKey.of_holder(head)
-        if holder and holder.name == self.key.name and not head.open and head.active_turn_id:
-            self.key.check(holder.content)
+        if self._is_held_by_key(head) and not head.open and head.active_turn_id:
+            self.key.check(head.key.partition("/")[2])
             return read_record(self.backend, head, head.active_turn_id)
         return None
 

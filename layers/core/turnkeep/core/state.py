@@ -117,6 +117,12 @@ class TurnState:
             "created_at": ids.to_timestamp(record.created),
         }
 
+    def to_opening(self) -> dict[str, Any]:
+        """The Turn of `turn.started`. An event must fit in an item, so it has none of the bulk."""
+        turn = TurnState(self.address, self.record).to_dict()
+        begun = {"status": "running", "reply": None, "error": None, "finish_reason": None}
+        return turn | begun | {"round": self.record.round, "steps": []}
+
 
 def find_record(backend: Backend, head: Head, turn_id: str) -> TurnRecord | None:
     """A turn's record as stored: an item of its own, or part of its first message."""
@@ -132,15 +138,16 @@ def find_record(backend: Backend, head: Head, turn_id: str) -> TurnRecord | None
 
 def read_record(backend: Backend, head: Head, turn_id: str) -> TurnRecord:
     """A turn's record as it stands. One whose process has died counts as failed."""
-    record = find_record(backend, head, turn_id)
+    record, now = find_record(backend, head, turn_id), backend.now()
     is_active = head.active_turn_id == turn_id
     if record is None and is_active:
-        record = TurnRecord(turn_id, backend.now(), attempt=1, end=head.length, edits=head.edits)
+        record = TurnRecord(turn_id, now, attempt=1, end=head.length, edits=head.edits)
     if record is None:
         raise no_turn(turn_id)
-    is_orphaned = is_active and not (head.background or head.waiting or head.is_held(backend.now()))
-    if record.status == "running" and is_orphaned:
-        record.status, record.error = "failed", died().to_dict()
+    if record.status == "running" and is_active and not head.is_held(now):
+        awaits_worker = head.background and not record.is_abandoned(now)
+        if not (awaits_worker or head.waiting):
+            record.status, record.error = "failed", died().to_dict()
     return record
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from turnkeep.core import jobs
-from turnkeep.core.attempt import Attempt
+from turnkeep.core.attempt import Attempt, OutOfTime
 from turnkeep.core.context import Context, ContextBuilder
 from turnkeep.core.events import LONGEST_TEXT
 from turnkeep.core.summaries import PAUSE, Summarizer
@@ -13,7 +13,7 @@ from turnkeep.core.threads import spawn
 from turnkeep.core.window import Round
 from turnkeep.errors import ContextOverflow, ModelError, ModelTimeout, TooLarge
 from turnkeep.models.protocol import ModelRequest, Reply
-from turnkeep.rules.messages import Message, has_media
+from turnkeep.rules.messages import Message
 from turnkeep.rules.settings import SummarySettings
 from turnkeep.rules.tokens import count_message, count_text
 from turnkeep.rules.usage import Usage
@@ -64,10 +64,14 @@ class Steps:
                         param="content",
                     ) from None
                 context = smaller
+            except ModelError as error:
+                if error.retryable or self.partial or not self.builder.hide_old_media(context):
+                    raise
+                context = self._build(prompt, values)
         record.model, record.response_id = reply.model, reply.id
         record.finish_reason = reply.finish_reason
         attempt.spend(reply.usage or Usage(context.tokens, count_message(reply.message)))
-        if reply.usage and not any(map(has_media, context.messages)):
+        if reply.usage and not context.has_media:
             self.builder.learn(context, reply.usage.input_tokens)
         return reply
 
@@ -126,6 +130,7 @@ class Steps:
             if not isinstance(error, ContextOverflow):
                 summarizer.note_failure()
         attempt.record.usage = (attempt.record.tokens + summarizer.used).to_list()
+        attempt.spent += summarizer.used
 
     def _summarizer(self, wanted: SummarySettings) -> Summarizer:
         plan = self._attempt.plan
@@ -139,6 +144,34 @@ class Steps:
         )
 
     def _call(self, context: Context, *, must_answer: bool, quiet: bool) -> Reply:
+        attempt = self._attempt
+        seconds = attempt.allow(attempt.backend.model_seconds)
+        request = self._request(context, seconds, must_answer=must_answer)
+        ear = _Ear(attempt, [] if quiet else self.partial, quiet)
+        answer = spawn(attempt.plan.model.complete, request, ear if attempt.events else None)
+        try:
+            attempt.wait([answer], seconds + 1)
+        finally:
+            has_ended = answer.done()
+            unanswered = ModelTimeout(f"The model did not answer within {seconds:.0f} s.")
+            if error := answer.exception() if has_ended else unanswered:
+                ear.hang_up()
+                if (tokens := ear.tokens) or not has_ended:
+                    # The provider bills a call that was broken off, and reports no usage for it.
+                    attempt.spend(Usage(context.tokens, tokens))
+        if error is None:
+            self.partial.clear()
+            return answer.result()
+        attempt.check_stopped()
+        if (
+            isinstance(error, ModelTimeout)
+            and attempt.record.background
+            and attempt.seconds_left < 1
+        ):
+            raise OutOfTime
+        raise error
+
+    def _request(self, context: Context, seconds: float, *, must_answer: bool) -> ModelRequest:
         attempt, plan = self._attempt, self._attempt.plan
         params, options = dict(plan.settings.params or {}), dict(attempt.request.options)
         if attempt.record.step > 1:
@@ -150,24 +183,9 @@ class Steps:
                     del settings["tool_choice"]
         if must_answer and context.tools:
             options["tool_choice"] = "none"
-        seconds = attempt.allow(attempt.backend.model_seconds)
-        request = ModelRequest(
+        return ModelRequest(
             plan.model_name, context.messages, context.tools, params, options, seconds
         )
-        ear = _Ear(attempt, [] if quiet else self.partial, quiet)
-        answer = spawn(plan.model.complete, request, ear if attempt.events else None)
-        attempt.wait([answer], seconds + 1)
-        if answer.done() and answer.exception() is None:
-            self.partial.clear()
-            return answer.result()
-        ear.hang_up()
-        if ear.tokens or not answer.done():
-            # The provider bills a call that was broken off, and reports no usage for it.
-            attempt.spend(Usage(context.tokens, ear.tokens))
-        attempt.check_stopped()
-        if not answer.done():
-            raise ModelTimeout(f"The model did not answer within {seconds:.0f} s.")
-        return answer.result()
 
 
 class _Ear:

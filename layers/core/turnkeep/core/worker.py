@@ -18,6 +18,7 @@ from turnkeep.core.sweep import retire, sweep, trim
 from turnkeep.errors import (
     BudgetExceeded,
     Conflict,
+    Interrupted,
     InvalidRequest,
     ModelError,
     ModelTimeout,
@@ -29,6 +30,8 @@ from turnkeep.stores.scan import entries_of
 
 # Kept back from a Lambda's time, to end the piece of work at hand.
 _RESERVE_SECONDS = 10
+# With less than this left besides, a job waits for the next invocation.
+_SHORTEST_SECONDS = 5
 
 _SUMMARY_TRIES = 3
 
@@ -44,16 +47,29 @@ def due_jobs(backend: Backend) -> Iterator[Key]:
 
 
 def run_due(backend: Backend, deadline: float = math.inf) -> None:
-    """Do all that is due, on this thread, until nothing is."""
-    while keys := list(due_jobs(backend)):
-        if not any([run_job(backend, key, deadline) for key in keys]):  # noqa: C419 - all must run
-            break
+    """Do all that is due, on this thread, until nothing is.
+
+    A job that raises has been put off, and holds up no other. The first error is raised last.
+    """
+    errors: list[Exception] = []
+    has_run = True
+    while has_run:
+        has_run = False
+        for key in list(due_jobs(backend)):
+            try:
+                has_run |= run_job(backend, key, deadline)
+            except Exception as error:  # noqa: BLE001 - raised below
+                errors.append(error)
     if backend.meter:
-        backend.meter.total(deadline)
+        backend.meter.total(deadline - _RESERVE_SECONDS)
+    if errors:
+        raise errors[0]
 
 
 def run_job(backend: Backend, key: Key, deadline: float = math.inf) -> bool:
     """Do one job, if it is due and no other worker has it. Returns whether this one took it."""
+    if backend.clock() > deadline - _RESERVE_SECONDS - _SHORTEST_SECONDS:
+        return False
     (item,) = backend.store.get([key])
     if item is None or "job" not in item.fields or (job := Job.from_item(item)).due > backend.now():
         return False
@@ -100,9 +116,10 @@ def _do(backend: Backend, job: Job, deadline: float) -> int | None:
                 return None
             case _:
                 return head.expires or None
-    except (NotFound, Conflict):
-        # The session was deleted, cleared or edited meanwhile, and the work went with it.
-        return None
+    except (NotFound, Conflict, Interrupted):
+        # The session was deleted, cleared, edited or taken over meanwhile. That ends most work,
+        # but turns may still be queued.
+        return backend.now() + SECOND if job.kind == "run" else None
 
 
 def _summarize(backend: Backend, head: Head, job: Job, deadline: float) -> int | None:
