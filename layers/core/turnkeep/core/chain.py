@@ -31,7 +31,8 @@ def run_chain(attempt: Attempt, steps: Steps, chain: Sequence[ChainStep]) -> Non
         is_last = step is chain[-1]
         tool = attempt.plan.runnables.get(step.tool or "")
         seconds = tool.spec.timeout if tool else attempt.backend.model_seconds
-        attempt.begin_step(number, seconds, name=step.name)
+        message_id = attempt.journal.next_id if is_last else None
+        attempt.begin_step(number, seconds, name=step.name, message_id=message_id)
         if step.prompt is None:
             done = _run_tool(attempt, steps, step, attempt.plan.variables | outputs)
         else:

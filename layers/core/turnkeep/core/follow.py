@@ -64,6 +64,7 @@ def _ending(state: TurnState, after: int) -> Iterator[Event]:
     if after < (first := first_id(record)):
         yield Event(first, "turn.started", state.to_opening())
         if state.reply:
-            yield Event(first + 1, "step.started", {"step": record.step})
-            yield Event(first + 2, "text.delta", {"step": record.step, "text": state.reply})
+            said = next(e for e in reversed(state.entries) if e.role == "assistant" and e.step)
+            yield Event(first + 1, "step.started", {"step": said.step, "message_id": said.id})
+            yield Event(first + 2, "text.delta", {"step": said.step, "text": state.reply})
     yield Event(last_id(record), "turn.finished", state.to_dict())

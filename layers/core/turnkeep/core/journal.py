@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from turnkeep.core import jobs, transcript
+from turnkeep.core import ids, jobs, transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
 from turnkeep.core.head import NO_OPEN_TURN, Head
@@ -21,8 +21,8 @@ OUTCOME_LOST = (
     "it was not run again."
 )
 
-# A record rides on its turn's first message only while it is too small to need a blob.
-_LARGEST_RIDER = 4000
+# A small record rides on its turn's first message. Every later window pays to read it there.
+_LARGEST_RIDER = 700
 
 
 class Journal:
@@ -68,6 +68,11 @@ class Journal:
     @property
     def last_step(self) -> int:
         return next((entry.step for entry in reversed(self.entries) if entry.step), 0)
+
+    @property
+    def next_id(self) -> str:
+        """The id that the next message will get."""
+        return ids.message_id(self._next_position, self.lease.tag)
 
     def set_lifetime(self, seconds: int) -> None:
         """Have the next write bring the session's expiry into line with its settings."""
@@ -145,12 +150,15 @@ class Journal:
         self._request = None
         self._write(values | NO_OPEN_TURN if head.open else values, changes, release=release)
 
+    @property
+    def _next_position(self) -> int:
+        return self.lease.head.length + len(self.entries) - self._stored + 1
+
     def _running(self) -> dict[str, Value]:
         return {"open": self.record.id, "waiting": "", "background": int(self.record.background)}
 
     def _add(self, message: Message, native: dict[str, Any] | None = None) -> Entry:
-        position = self.lease.head.length + len(self.entries) - self._stored + 1
-        now = self.lease.backend.now()
+        position, now = self._next_position, self.lease.backend.now()
         entry = Entry(position, self.record.round, self.lease.tag, now, turn=self.record.id)
         entry.hold(message, native)
         self.entries.append(entry)

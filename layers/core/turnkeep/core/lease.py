@@ -59,11 +59,16 @@ class Lease:
         spawn(self._beat)
 
     @classmethod
-    def open(cls, backend: Backend, address: Address, agent: str, key: str) -> "Lease":
-        """Claim a session for a new turn in one write, creating it if need be."""
+    def open(
+        cls, backend: Backend, address: Address, agent: str, key: str, *, create: bool = True
+    ) -> "Lease":
+        """Claim a session for a new turn in one write, which may also `create` it."""
         new = Head.new(address, agent, backend.now())
         fields = new.changes(_claim(backend, ids.new_token(), key))
-        head = _update(backend, Update(new.item_key, fields, {"token": None}, new.to_fields()))
+        defaults = new.to_fields()
+        # A store cannot be asked whether an item exists, but every head has this value.
+        exists = {} if create else {"tenant_group": defaults["tenant_group"]}
+        head = _update(backend, Update(new.item_key, fields, {"token": None, **exists}, defaults))
         return cls(backend, head, created=head.birth == new.birth)._if_alive()
 
     @classmethod

@@ -62,7 +62,7 @@ class Loaded:
         is_stored: bool = False,
         key: IdempotencyKey | None = None,
     ) -> Journal:
-        """The journal of the attempt that `record` has begun. `is_stored` says whether `request` is."""
+        """The journal of the attempt just begun. `is_stored` says whether `request` is."""
         stored = self.window.split_off(record.first) if record.first else []
         return Journal(lease, record, stored, None if is_stored else request, key)
 

@@ -15,6 +15,7 @@ from turnkeep.core.options import Sending
 from turnkeep.core.plan import Plan, own_settings, settings_key
 from turnkeep.core.records import IdempotencyKey, TurnRecord, TurnRequest, queue_key, record_key
 from turnkeep.core.state import died, find_record
+from turnkeep.core.window import Window
 from turnkeep.errors import BudgetExceeded, InvalidRequest, ModelError, SessionBusy
 from turnkeep.rules import limits
 from turnkeep.rules.names import Address
@@ -37,13 +38,15 @@ class Queueing:
     key: IdempotencyKey | None
     _turn_id: str = field(default_factory=lambda: ids.turn_id(0, ids.new_token()))
     _tries: int = 0
+    _plan: Plan | None = None
 
     def try_once(self, found: Head | None) -> TurnRecord | None:
         """The queued turn, or `None` if another writer came first and the head must be reread."""
         backend, store, now = self.backend, self.backend.store, self.backend.now()
         head = found or Head.new(self.address, self.how.new_agent, now)
-        if not self._tries:
-            self._check(head)
+        self._plan = self._plan or self._check(head)
+        if self.how.check:
+            self.how.check(Window(backend, head), self._plan)
         self._tries += 1
         if head.enqueued - head.dequeued >= limits.QUEUED_TURNS or self._tries > _MOST_TRIES:
             raise SessionBusy(f"A session queues at most {limits.QUEUED_TURNS:,} turns. Try later.")
@@ -51,6 +54,8 @@ class Queueing:
         ticket = head.enqueued + 1
         # A foreground send with the same key may have begun, or even ended, since the read.
         unchanged = head.same("clears", "enqueued", *(("key", "written") if self.key else ()))
+        if self.how.check:
+            unchanged |= head.same("length", "token")
         changes: list[Change] = [
             Update(head.item_key, head.changes({"enqueued": ticket, "updated": now}), unchanged)
             if found
@@ -70,13 +75,14 @@ class Queueing:
         jobs.wake_for(backend, changes)
         return record
 
-    def _check(self, head: Head) -> None:
+    def _check(self, head: Head) -> Plan:
         backend = self.backend
         self.how.check_agent(head.agent)
         (own,) = backend.store.get([settings_key(head)]) if head.configured else (None,)
-        Plan.make(backend, head, own_settings(own), self.request)
+        plan = Plan.make(backend, head, own_settings(own), self.request)
         if limits_checked := check_limits(backend, head, by_token=self.how.agents is not None):
             limits_checked.result()
+        return plan
 
 
 def run_queue(backend: Backend, address: Address, deadline: float) -> int | None:

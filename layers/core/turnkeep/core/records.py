@@ -31,6 +31,8 @@ class TurnRequest:
     variables: dict[str, str] = field(default_factory=dict)
     # Settings that hold for this turn alone.
     overrides: dict[str, Any] = field(default_factory=dict)
+    # A `system` prompt and `tools` that go after those of the settings, for this turn alone.
+    additions: dict[str, Any] = field(default_factory=dict)
     # For the model, by their names in the Responses API.
     options: dict[str, Any] = field(default_factory=dict)
     # "run": run tools, and wait for client ones. "ask": wait for the caller on every call.

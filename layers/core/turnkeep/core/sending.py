@@ -30,14 +30,17 @@ Started: TypeAlias = Turn | Followed
 def send(backend: Backend, address: Address, request: TurnRequest, how: Sending) -> Started:
     """Begin a turn. All that can refuse it is raised here, before the model is paid."""
     check_request(request)
-    key = IdempotencyKey.of(how.key, "send", request.messages, request.overrides, request.options)
+    asked = (request.messages, request.overrides, request.additions, request.options, request.label)
+    key = IdempotencyKey.of(how.key, "send", *asked)
     sending = _Send(backend, address, request, how, key, Patience.of(backend, address, how))
     return sending.in_background() if how.background else sending.at_once()
 
 
 def check_request(request: TurnRequest) -> None:
     check_messages(request.messages)
-    if all(is_blank(message) and message["role"] != "tool" for message in request.messages):
+    is_empty = all(is_blank(message) and message["role"] != "tool" for message in request.messages)
+    # In OpenAI's API, a turn with no messages answers the history as it stands.
+    if is_empty and (request.messages or request.calls != "leave"):
         raise InvalidRequest("The message is empty. Give some text or a file.", param="content")
     check_size(request.messages, limits.REQUEST_BYTES, "content")
     if request.variables:
@@ -57,7 +60,7 @@ class _Send:
 
     def at_once(self) -> Started:
         """Claim the session as soon as it is free. The first try reads nothing beforehand."""
-        head = None if self.how.create else self._look()
+        head: Head | None = None
         while True:
             if head and not self._is_free(head):
                 if followed := self._wait_behind(head):
@@ -110,16 +113,16 @@ class _Send:
 
     def _claim(self, seen: Head | None) -> Started | None:
         """`None` if another writer, or a queued turn, goes first."""
-        key = str(self.key or "")
+        backend, how, key = self.backend, self.how, str(self.key or "")
         try:
             if seen is None:
-                lease = Lease.open(self.backend, self.address, self.how.new_agent, key)
+                lease = Lease.open(backend, self.address, how.new_agent, key, create=how.create)
             else:
-                lease = Lease.take(self.backend, seen, nonce=ids.new_token(), key=key)
+                lease = Lease.take(backend, seen, nonce=ids.new_token(), key=key)
         except Taken:
             return None
         with lease.given_up_on_error():
-            self.how.check_agent(lease.head.agent)
+            how.check_agent(lease.head.agent)
             bury_unrecorded(lease)
             started = None if lease.head.has_background_work else self._admit(lease)
         if not isinstance(started, Turn):
@@ -135,7 +138,7 @@ class _Send:
         finally:
             refusal = limits_checked and limits_checked.exception()
         record = None
-        if target := key and key.target(loaded.key_item, backend.now()):
+        if target := how.retry_of or (key and key.target(loaded.key_item, backend.now())):
             record = self._record(lease.head, target)
             is_dead = record.status == "running"
             if not (is_dead or self._resumes(record, lease.head)):
@@ -147,6 +150,8 @@ class _Send:
             raise refusal
         # Made first, so that a request which cannot run does not end a waiting turn.
         builder = loaded.builder(self.request)
+        if how.check and record is None:
+            how.check(loaded.window, builder.plan)
         if lease.head.open and not (record and record.id == lease.head.open):
             close_open_turn(lease)
             loaded = Loaded.read(backend, lease.head)
@@ -157,7 +162,7 @@ class _Send:
             journal = loaded.journal(lease, record, self.request, key=key)
             return start(journal, builder, self.request, how.deadline)
         record.begin_attempt(background=how.background)
-        record.tries = 0
+        record.tries, record.label = 0, self.request.label
         journal = loaded.journal(lease, record, self.request)
         if how.background:
             journal.hand_over()
@@ -171,6 +176,8 @@ class _Send:
 
     def _known_turn(self, head: Head) -> TurnRecord | None:
         """The turn that this request's key stands for, found without the lease."""
+        if self.how.retry_of:
+            return self._record(head, self.how.retry_of)
         if self.key is None:
             return None
         (item,) = self.backend.store.get([self.key.item_key(head)])

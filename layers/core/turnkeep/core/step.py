@@ -110,7 +110,8 @@ class Steps:
         gap = context.rounds_left_out - context.rounds_summarized
         # One call cannot close the gap that a large import leaves, and the worker is at it.
         worker_is_ahead = now < head.summary_asked + PAUSE and gap > max(context.rounds_shown, 4)
-        return self._may_summarize and now >= head.summary_failed + PAUSE and not worker_is_ahead
+        may = self._may_summarize and bool(self._attempt.journal.entries)
+        return may and now >= head.summary_failed + PAUSE and not worker_is_ahead
 
     def _summarize(self, context: Context, wanted: SummarySettings) -> None:
         """Rounds are about to be lost, so wait for one summary call. If it fails, go on without."""
@@ -163,11 +164,8 @@ class Steps:
             self.partial.clear()
             return answer.result()
         attempt.check_stopped()
-        if (
-            isinstance(error, ModelTimeout)
-            and attempt.record.background
-            and attempt.seconds_left < 1
-        ):
+        was_cut_short = isinstance(error, ModelTimeout) and attempt.seconds_left < 1
+        if was_cut_short and attempt.record.background:
             raise OutOfTime
         raise error
 

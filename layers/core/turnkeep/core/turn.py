@@ -48,6 +48,11 @@ class Turn:
         # One that is dropped without being run would otherwise hold its session for ever.
         self._journal.lease.neglect()
 
+    @property
+    def state(self) -> TurnState:
+        """The turn as far as it is stored."""
+        return self._journal.state
+
     def result(self, listen: Callable[[Event], None] | None = None) -> TurnState:
         """Run to the end, or to a wait. Raises only if how it ended could not be stored."""
         attempt, lease, began = self._attempt, self._journal.lease, time.perf_counter()
@@ -56,7 +61,7 @@ class Turn:
                 if listen:
                     attempt.events = EventLog(attempt.backend, lease.head, attempt.record, listen)
                     lease.on_tick = attempt.events.flush
-                    attempt.emit("turn.started", **self._journal.state.to_opening())
+                    attempt.emit("turn.started", **self.state.to_opening())
                 self._run()
         except TurnkeepError as error:
             error.turn_id = self.id
@@ -68,7 +73,7 @@ class Turn:
                 with contextlib.suppress(StorageUnavailable):
                     clean_up_after(attempt.backend, lease.head)
             self._observe(time.perf_counter() - began)
-        return self._journal.state
+        return self.state
 
     def events(self) -> Generator[Event | None, None, None]:
         """Start running; yield each event, and `None` in a long silence.
@@ -126,7 +131,8 @@ class Turn:
             answer_calls(attempt)
             if record.pending:
                 return
-            attempt.begin_step(journal.last_step + 1, attempt.backend.model_seconds)
+            seconds = attempt.backend.model_seconds
+            attempt.begin_step(journal.last_step + 1, seconds, message_id=journal.next_id)
             must_answer = record.step >= attempt.plan.settings.max_steps
             reply = self._steps.ask(must_answer=must_answer)
             message, native = reply.message, reply.native
@@ -167,7 +173,7 @@ class Turn:
         finally:
             with contextlib.suppress(TurnkeepError):
                 running.result()
-        state = self._journal.state
+        state = self.state
         yield Event(last_id(state.record), "turn.finished", state.to_dict())
 
     def _observe(self, seconds: float) -> None:
