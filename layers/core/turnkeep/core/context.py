@@ -11,13 +11,18 @@ from turnkeep.core.entries import Entry
 from turnkeep.core.plan import Plan
 from turnkeep.core.summaries import Summary
 from turnkeep.core.window import Bounds, Round, Window
-from turnkeep.rules.messages import Message, text_of
+from turnkeep.rules.messages import Message, has_media, text_of
 from turnkeep.rules.names import digest
 from turnkeep.rules.prompt import Frame, make_frame
 from turnkeep.rules.repair import repair
 from turnkeep.rules.tokens import UNLEARNED, count_message, count_tools, cut_text, learn, scaled
 from turnkeep.rules.window import result_cap, rounds_allowed
 from turnkeep.stores.protocol import Value
+
+MEDIA_LEFT_OUT = "[An attachment is left out here, since the model could not read it.]"
+
+# No model's context is this small, so the refusal of such a request says nothing of its size.
+_SMALLEST_CONTEXT = 1500
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,10 @@ class Context:
         return scaled(self.estimate, self.ratio)
 
     @property
+    def has_media(self) -> bool:
+        return any(map(has_media, self.messages))
+
+    @property
     def rounds_shown(self) -> int:
         return sum(round_.is_asked for round_ in self.rounds)
 
@@ -63,13 +72,16 @@ class ContextBuilder:
     summary: Summary | None
     start: int = field(default=0, init=False)
     ratio: int = field(default=UNLEARNED, init=False)
+    # The size to stay under since a refusal: in this turn, and in later ones. 0 if there was none.
     _refused_over: int = field(default=0, init=False)
+    _learned_ceiling: int = field(default=0, init=False)
+    _hides_media: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         head = self.window.head
         if head.basis == self._basis:
             self.start, self.ratio = head.start, head.ratio or UNLEARNED
-            self._refused_over = head.ceiling
+            self._refused_over = self._learned_ceiling = head.ceiling
 
     @property
     def ceiling(self) -> int:
@@ -88,7 +100,7 @@ class ContextBuilder:
         A chain's step gives a `prompt`, which then says all that the model is to see of the turn.
         """
         plan, settings, head = self.plan, self.plan.settings, self.window.head
-        number = own[0].round if own else head.rounds + 1
+        number = _first_round(own) if own else head.rounds + 1
         current = [*self.window.newest_round(number), *own]
         transcript.load(self.backend, head, current)
         asked = next((entry for entry in reversed(current) if entry.role == "user"), None)
@@ -119,12 +131,14 @@ class ContextBuilder:
         messages = [
             *frame.before,
             *summary,
-            *(_shown(entry, bounds.shown_tokens(entry)) for entry in history),
+            *(self._shown_again(entry, bounds.shown_tokens(entry)) for entry in history),
             *(_shown(entry, _shown_tokens(entry, cap)) for entry in earlier),
             *frame.after,
             *(_shown(entry, _shown_tokens(entry, cap)) for entry in later),
         ]
-        summarized = self.summary.rounds if self.summary and summary else 0
+        summarized = (
+            self.summary.rounds if self.summary and settings.summary and frame.has_history else 0
+        )
         return Context(
             repair(messages),
             tools,
@@ -138,6 +152,7 @@ class ContextBuilder:
         )
 
     def learn(self, context: Context, input_tokens: int) -> None:
+        """Correct our estimates by what the provider counted."""
         self.ratio = learn(self.ratio, context.estimate, input_tokens)
 
     def shrink(self, context: Context) -> None:
@@ -146,13 +161,26 @@ class ContextBuilder:
         self._refused_over = (
             needed + context.parts["history"] // 2 if context.rounds else needed // 2
         )
+        # Attachments are refused for their bytes, which must not shorten every later window.
+        if context.estimate >= _SMALLEST_CONTEXT and not context.has_media:
+            self._learned_ceiling = self._refused_over
+
+    def hide_old_media(self, context: Context) -> bool:
+        """The provider has refused this request. Returns whether one without the history's
+        attachments is worth a try: a link may have expired, or the model may have changed."""
+        history = (entry for round_ in context.rounds for entry in round_.entries)
+        if self._hides_media or not any(has_media(entry.message) for entry in history):
+            return False
+        self._hides_media = True
+        return True
 
     def for_next_turn(self, context: Context, own: Sequence[Entry]) -> dict[str, Value]:
         """The head's fields with which the next turn reads its whole window in one query."""
         settings = self.plan.settings
         starts = [(round_.first, round_.is_asked) for round_ in reversed(context.rounds)]
-        continued = self.window.newest_round(own[0].round)
-        starts.append(((continued or own)[0].position, True))
+        number = _first_round(own)
+        current = [*self.window.newest_round(number), *own]
+        starts.append((next(e.position for e in current if e.round == number), True))
         allowed = rounds_allowed(
             own[-1].round, settings.context_window_size, settings.context_window_step
         )
@@ -164,11 +192,18 @@ class ContextBuilder:
             "start": start,
             "basis": self._basis,
             "ratio": 0 if self.ratio == UNLEARNED else self.ratio,
-            "ceiling": self._refused_over,
+            "ceiling": self._learned_ceiling,
         }
 
     @property
+    def _steady_ceiling(self) -> int:
+        """What cuts are sized by. `ceiling` moves with each reply, and would break the cache."""
+        ceiling = self.plan.settings.max_context_tokens
+        return min(ceiling, self._refused_over or ceiling)
+
+    @property
     def _basis(self) -> str:
+        """Stands for the settings under which the head's `start`, `ratio` and `ceiling` hold."""
         settings = self.plan.settings
         window = (settings.context_window_size, settings.context_window_step, not settings.summary)
         return digest(self.plan.model_name, str((settings.max_context_tokens, window)))[:8]
@@ -182,21 +217,37 @@ class ContextBuilder:
             # Rounds leave by way of the summary, so none is dropped early or cut.
             covered = self.summary.through if self.summary else 0
             return Bounds(tokens, rounds, covered, 0, steps=False, largest_result=None)
-        largest = max(self.ceiling // 2, 256)
+        largest = max(self._steady_ceiling // 2, 256)
         return Bounds(tokens, rounds, 0, self.start, steps=True, largest_result=largest)
 
     def _cap(self, current: list[Entry], free: int, *, has_history: bool) -> int | None:
         results = [entry.tokens for entry in current if entry.role == "tool"]
         allowed = free - sum(entry.tokens for entry in current if entry.role != "tool")
         # Results may crowd out most of the history, but not all of it.
-        return result_cap(results, allowed * 3 // 4 if has_history else allowed, self.ceiling)
+        allowed = allowed * 3 // 4 if has_history else allowed
+        return result_cap(results, allowed, self._steady_ceiling)
+
+    def _shown_again(self, entry: Entry, tokens: int) -> Message:
+        message = _shown(entry, tokens)
+        if self._hides_media and has_media(message):
+            message["content"] = f"{text_of(message)}\n{MEDIA_LEFT_OUT}".lstrip()
+        return message
 
     def _summary_message(self) -> list[Message]:
-        if self.summary is None or not self.plan.settings.summary:
+        if not (self.summary and self.summary.text and self.plan.settings.summary):
             return []
         # It repeats what a user said, so it must not get the system prompt's authority.
-        text = cut_text(self.summary.text, self.plan.settings.max_context_tokens // 3)
+        text = cut_text(self.summary.text, self._steady_ceiling // 3)
         return [{"role": "user", "content": f"Summary of our conversation so far:\n{text}"}]
+
+
+def _first_round(own: Sequence[Entry]) -> int:
+    """The oldest round that a turn must be shown whole, whatever the window.
+
+    Messages before its first user message join the round before, but only a result needs that.
+    """
+    last = own[-1].round
+    return next((entry.round for entry in own if entry.role == "tool"), last)
 
 
 def _around_prompt(

@@ -41,7 +41,7 @@ class Entry:
     message: Message = field(default_factory=dict)  # empty until `load`, if it is in a blob
     native: dict[str, Any] | None = None
     blob: str = ""
-    size: int = 0
+    size: int = 0  # the body's bytes
 
     @classmethod
     def from_item(cls, item: Item) -> "Entry":
@@ -49,7 +49,7 @@ class Entry:
         body = fields.pop("body", None)
         entry = cls(int(item.key.sort.rpartition("/")[2]), **fields)
         if body:
-            entry.size = len(body)
+            entry.size = len(body.encode())
             entry.message, entry.native = _split(json.loads(body))
         return entry
 
@@ -60,13 +60,16 @@ class Entry:
             if value := getattr(self, name):
                 fields[name] = value
         if self.role:
-            body = to_json([self.message, self.native] if self.native else self.message)
-            fields |= bodies.pack(store, head, self.id, body)
+            fields |= bodies.pack(store, head, self.id, self._body)
         return Put(head.message_key(self.position), fields)
 
     @property
     def id(self) -> str:
         return ids.message_id(self.position, self.tag)
+
+    @property
+    def _body(self) -> str:
+        return to_json([self.message, self.native] if self.native else self.message)
 
     def load(self, store: Store, head: Head) -> None:
         """Fetch the body from its blob."""
@@ -77,7 +80,7 @@ class Entry:
         self.message = {name: value for name, value in message.items() if name not in _OURS}
         self.native, self.role, self.blob = native, message["role"], ""
         self.tokens = count_message(self.for_model())
-        self.size = len(to_json(self.message))
+        self.size = len(self._body.encode())
         self.annotate({name: message[name] for name in NOTES if message.get(name) is not None})
 
     def annotate(self, notes: Mapping[str, Any]) -> None:
@@ -115,20 +118,24 @@ def check_messages(messages: Sequence[Any], param: str = "messages") -> None:
 
 
 def check_notes(message: Mapping[str, Any], where: str = "") -> None:
+    """Refuse metadata or feedback that is not JSON, or is over the limit."""
     if not isinstance(message.get("metadata"), dict | None):
         raise InvalidRequest(f"`{where}metadata` must be an object.", param=f"{where}metadata")
     for name in NOTES:
-        if message.get(name):
+        if message.get(name) is not None:
             check_size(message[name], limits.METADATA_BYTES, where + name)
 
 
 def number(
     messages: Iterable[Message], length: int, rounds: int, tag: str, now: int
 ) -> Iterator[Entry]:
-    """Entries for messages that follow a history. Each user message starts a round."""
+    """Entries for messages that follow a history. Each user message starts a round.
+
+    One that says when it was written keeps that time.
+    """
     for position, message in enumerate(messages, length + 1):
         rounds += message["role"] == "user"
-        entry = Entry(position, rounds, tag, now)
+        entry = Entry(position, rounds, tag, _time(message.get("created_at")) or now)
         entry.hold(message)
         yield entry
 
@@ -136,7 +143,7 @@ def number(
 def restore(
     messages: Iterable[Message], length: int, rounds: int, tag: str, now: int
 ) -> Iterator[Entry]:
-    """Like `number`, but a message of ours keeps its id, round, turn and time where it can."""
+    """Like `number`, but a message of ours keeps its id, round and turn where it can."""
     gaps = 0
     for message in messages:
         entry = Entry(length + 1, rounds + (message["role"] == "user"), tag, now)
@@ -156,14 +163,17 @@ def restore(
 
 
 def _time(text: object) -> int:
+    if not isinstance(text, str):
+        return 0
     try:
-        return (
-            max(ids.from_datetime(datetime.fromisoformat(text)), 0) if isinstance(text, str) else 0
-        )
-    except ValueError:
+        time = ids.from_datetime(datetime.fromisoformat(text))
+        # An offset can carry a time past the year 9999, and it could then never be shown.
+        ids.to_datetime(time)
+    except (ValueError, OverflowError):
         raise InvalidRequest(
-            f"`created_at` must be an ISO 8601 time, not `{text}`.", param="created_at"
+            f"`created_at` must be an ISO 8601 time, not `{text[:100]}`.", param="created_at"
         ) from None
+    return max(time, 0)
 
 
 def _split(body: Any) -> tuple[Message, dict[str, Any] | None]:

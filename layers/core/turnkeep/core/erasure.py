@@ -1,7 +1,6 @@
 """Erasing all that is kept of a user or a tenant."""
 
 import math
-from typing import Any
 
 from turnkeep.core import jobs
 from turnkeep.core.backend import Backend
@@ -10,50 +9,60 @@ from turnkeep.core.jobs import Job
 from turnkeep.core.sweep import delete_under, retire, sweep
 from turnkeep.core.threads import batched, each
 from turnkeep.rules.names import check_name, digest
-from turnkeep.stores.protocol import Item, Key
+from turnkeep.stores.protocol import Index, Item, Key
 from turnkeep.stores.scan import entries_of, items_under
+
+_INDEX_LAG = 60 * SECOND
 
 
 def erase(backend: Backend, tenant: str, user: str | None, deadline: float = math.inf) -> bool:
     """Erase a user's sessions and usage or, with no `user`, a tenant's.
 
-    Returns false if the deadline came first, and a worker has the rest. The job runs again after
-    the longest possible turn, for sessions that the index did not list yet. It names nobody.
+    Returns false if the deadline came first, and a worker has the rest. The job, which names
+    nobody, runs again for sessions that the index did not list yet.
     """
     owner = (check_name(tenant, "tenant"), *(() if user is None else [check_name(user, "user")]))
-    data: dict[str, Any] = {"index": "tenant" if user is None else "user", "before": backend.now()}
-    put = jobs.mark(_job_key(*owner), "erase", backend.now() + jobs.AFTER_LONGEST_TURN, **data)
-    soon = jobs.mark(put.key, "erase", backend.now() + 60 * SECOND, **data)
-    backend.store.transact([soon])
+    key, now = _job_key(*owner), backend.now()
+    index: Index = "tenant" if user is None else "user"
+    backend.store.transact([jobs.mark(key, "erase", now + _INDEX_LAG, index=index, before=now)])
     _forget_usage(backend, tenant, user)
-    is_done = _erase_sessions(backend, Job.from_item(Item(soon.key, dict(soon.fields))), deadline)
+    # All that is listed now goes, whatever the clock of the process that made it said.
+    is_done = _erase_sessions(backend, index, key.sort, math.inf, deadline)
     # A turn that was running until now may have added some.
     _forget_usage(backend, tenant, user)
-    backend.store.transact([put if is_done else jobs.mark(put.key, "erase", **data)])
     if not is_done:
-        backend.wake(put.key)
+        backend.store.transact([jobs.mark(key, "erase", index=index, before=now)])
+        backend.wake(key)
     return is_done
 
 
 def go_on(backend: Backend, job: Job, deadline: float) -> int | None:
-    """The worker's part: finish an erasure, and look once more when late writes have landed."""
-    if not _erase_sessions(backend, job, deadline):
+    """The worker's part: finish an erasure, and look again when late writes have landed."""
+    before: int = job.data["before"]
+    if not _erase_sessions(backend, job.data["index"], job.key.sort, before, deadline):
         return 0
-    last_look: int = job.data["before"] + jobs.AFTER_LONGEST_TURN
-    return last_look if backend.now() < last_look else None
+    looks = (before + _INDEX_LAG, before + jobs.AFTER_LONGEST_TURN)
+    return next((look for look in looks if backend.now() < look), None)
 
 
 def clean_up_after(backend: Backend, head: Head) -> None:
-    """Remove what a turn wrote with no fence after its session was cleared, deleted or erased."""
+    """Remove what was written with no fence after its session was cleared, deleted or erased."""
     current = stored_head(backend, head.address)
     if current and current.generation == head.generation:
         return
     delete_under(backend, head.events, head.generation)
     backend.store.delete_blobs(head.blobs + head.generation)
     tenant, user = head.address.tenant, head.address.user
-    erasures = backend.store.get([_job_key(tenant), _job_key(tenant, user)])
-    if any(item and Job.from_item(item).data["before"] >= head.created for item in erasures):
-        _forget_usage(backend, tenant, None if erasures[0] else user)
+    for whose, item in zip(
+        (None, user), backend.store.get([_job_key(tenant), _job_key(tenant, user)]), strict=True
+    ):
+        if item and _stored_at(head) <= Job.from_item(item).data["before"]:
+            _forget_usage(backend, tenant, whose)
+
+
+def _stored_at(head: Head) -> int:
+    """An import keeps its old `created`, and must not be taken for what an erasure missed."""
+    return head.imported or head.created
 
 
 def _job_key(*owner: str) -> Key:
@@ -67,10 +76,12 @@ def _forget_usage(backend: Backend, tenant: str, user: str | None) -> None:
         backend.meter.erase_user(tenant, user)
 
 
-def _erase_sessions(backend: Backend, job: Job, deadline: float) -> bool:
+def _erase_sessions(
+    backend: Backend, index: Index, group: str, before: float, deadline: float
+) -> bool:
     def erase_one(item: Item) -> bool:
         head = Head.from_item(item)
-        if head.created > job.data["before"]:
+        if _stored_at(head) > before:
             return True
         retire(backend, head, wake=False)
         # Earlier sessions with this id, and cleared generations, may still wait for their sweeps.
@@ -81,7 +92,7 @@ def _erase_sessions(backend: Backend, job: Job, deadline: float) -> bool:
             jobs.finish(backend, pending.key, pending.cause)
         return True
 
-    for entries in batched(entries_of(backend.store, job.data["index"], job.key.sort), 16):
+    for entries in batched(entries_of(backend.store, index, group), 16):
         heads = [item for item in backend.store.get([entry.key for entry in entries]) if item]
         if not all(each(erase_one, heads)) or backend.clock() > deadline:
             return False

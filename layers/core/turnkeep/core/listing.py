@@ -20,6 +20,8 @@ from turnkeep.stores.scan import entries_of
 
 T = TypeVar("T")
 
+_LONGEST_CURSOR = 4000
+
 
 class Page(NamedTuple, Generic[T]):
     """A page may end early to fit a size limit. The last has no `next_cursor`."""
@@ -129,7 +131,7 @@ def _seal(scope: str, *place: Any) -> str:
 
 def _open(cursor: str, scope: str, *types: type) -> list[Any]:
     try:
-        _, *place = json.loads(base64.urlsafe_b64decode(cursor[:2000] + "=="))
+        _, *place = json.loads(base64.urlsafe_b64decode(cursor[:_LONGEST_CURSOR] + "=="))
         if tuple(map(type, place)) == types and _seal(scope, *place) == cursor:
             return list(place)
     except (ValueError, TypeError, RecursionError):

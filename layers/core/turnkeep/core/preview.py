@@ -15,6 +15,9 @@ def preview(backend: Backend, head: Head, request: TurnRequest) -> dict[str, Any
     check_messages(request.messages)
     builder = Loaded.read(backend, head).builder(request, strict=False)
     own = list(number(request.messages, head.length, head.rounds, "", backend.now()))
+    for entry in own:
+        # However many messages a turn is given, they start one round.
+        entry.round = min(entry.round, head.rounds + 1)
     context = builder.build(own)
     summary = builder.summary if context.rounds_summarized else None
     parts = {name: scaled(tokens, context.ratio) for name, tokens in context.parts.items()}

@@ -1,5 +1,6 @@
 """Sessions: create, read, change, clear, fork and delete."""
 
+import dataclasses
 import itertools
 import json
 import uuid
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnkeep.core import ids, jobs, transcript
-from turnkeep.core.about import about_key
+from turnkeep.core.about import about_key, retitle
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry, check_messages, restore
 from turnkeep.core.head import EMPTY_HISTORY, NO_LEASE, Head, read_head, stored_head
@@ -18,7 +19,7 @@ from turnkeep.core.summaries import read_summary
 from turnkeep.core.sweep import retire
 from turnkeep.errors import Conflict, InvalidRequest
 from turnkeep.rules import limits
-from turnkeep.rules.jsontext import check_size, to_json
+from turnkeep.rules.jsontext import check_json, check_size, to_json
 from turnkeep.rules.messages import SYSTEM_ROLES, Message, text_of
 from turnkeep.rules.names import DEFAULT, Address, check_name
 from turnkeep.rules.settings import Settings
@@ -26,6 +27,7 @@ from turnkeep.rules.usage import Usage
 from turnkeep.stores.protocol import Change, Check, ConditionFailed, Put, Update, Value
 
 _TRIES = 8
+_NOT_SETTINGS = ("title", "metadata", "agent", "inherit")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +35,14 @@ class Session:
     """A session without its messages. `own` has only the settings that it sets for itself."""
 
     head: Head
-    title: str | None = None
+    chosen_title: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     own: dict[str, Any] = field(default_factory=dict)
+    default_title: str | None = None
+
+    @property
+    def title(self) -> str | None:
+        return self.default_title if self.chosen_title is None else self.chosen_title
 
     def to_dict(self, backend: Backend) -> dict[str, Any]:
         """The Session of the HTTP API, with the settings that its next turn would run with."""
@@ -63,6 +70,7 @@ class Session:
 
 
 def last_response(head: Head) -> dict[str, Any] | None:
+    """The id, model, finish reason and usage of the latest turn's reply."""
     if not head.last_response:
         return None
     response_id, model, finish_reason, usage = json.loads(head.last_response)
@@ -87,7 +95,7 @@ def describe(backend: Backend, heads: Sequence[Head]) -> list[Session]:
         about: dict[str, Any] = item.fields if (item := items[about_key(head)]) else {}
         metadata = json.loads(about.get("metadata", "{}"))
         own = own_settings(items.get(settings_key(head)))
-        sessions.append(Session(head, about.get("title"), metadata, own))
+        sessions.append(Session(head, about.get("chosen"), metadata, own, about.get("title")))
     return sessions
 
 
@@ -102,7 +110,10 @@ def create(
     messages: Sequence[Message] = (),
     created: int | None = None,
 ) -> Session:
-    """Store a new session, whole or not at all. Leading system messages become its `system`."""
+    """Store a new session, whole or not at all. Leading system messages become its `system`.
+
+    `created` is for an import: when the session began elsewhere.
+    """
     check_messages(messages)
     own = dict(settings or {})
     if prompts := list(itertools.takewhile(_is_prompt, messages)):
@@ -112,40 +123,40 @@ def create(
             )
         own["system"] = "\n\n".join(map(text_of, prompts))
     now = backend.now()
-    head = Head.new(address, check_name(agent, "agent"), now).but({"created": created or now})
-    session = _checked(backend, Session(head, title, metadata or {}, own))
+    head = Head.new(address, check_name(agent, "agent"), now)
+    if created:
+        head = head.but({"created": max(created, 1), "imported": now})
+    session = _checked(backend, Session(head, title, {} if metadata is None else metadata, own))
     entries = restore(messages[len(prompts) :], 0, 0, ids.new_token()[:8], now)
     return _publish(backend, session, entries, [])
 
 
-def update(backend: Backend, address: Address, changes: Mapping[str, Any]) -> Session:
-    """Change `title`, `metadata`, `agent` or settings. It may be done while a turn runs."""
-    settings = {
-        name: v for name, v in changes.items() if name not in ("title", "metadata", "agent")
-    }
+def update(
+    backend: Backend, address: Address, changes: Mapping[str, Any], *, seen: Head | None = None
+) -> Session:
+    """Change `title`, `metadata`, `agent` or settings. It may be done while a turn runs.
+
+    `inherit` lists the settings that are to follow the agent's again. With `seen`, it is a conflict
+    if another update came after that head was read.
+    """
     for _ in range(_TRIES):
         old, now = get(backend, address), backend.now()
+        if seen and seen.same("revision") != old.head.same("revision"):
+            raise Conflict("Another writer has changed this session. Load it again.")
+        new = _changed(old, changes)
         values: dict[str, Value] = {"revision": old.head.revision + 1, "updated": now}
-        values["agent"] = check_name(changes.get("agent", old.head.agent), "agent")
-        title, metadata = changes.get("title", old.title), changes.get("metadata", old.metadata)
-        new = Session(old.head.but(values), title, metadata or {}, old.own | settings)
-        about: dict[str, Value | None] = {"metadata": to_json(new.metadata)}
-        if "title" in changes:
-            about["title"], values["titled"] = title, int(title is not None)
-        writes: list[Change] = [Update(about_key(old.head), about)]
-        if settings or "agent" in changes:
+        _check_about(new)
+        writes: list[Change] = [_write_about(new)]
+        if changes.keys() - {"title", "metadata"}:
             new = _checked(backend, new)
-            values |= {"configured": new.head.configured, "lifetime": new.head.lifetime}
-            writes.append(Put(settings_key(old.head), {"body": to_json(new.own)}))
-            writes += jobs.mark_expiry(old.head, new.head.lifetime, now)
-        else:
-            _check_about(new)
+            values |= {n: getattr(new.head, n) for n in ("agent", "configured", "lifetime")}
+            writes += [_write_settings(new), *jobs.mark_expiry(old.head, new.head.lifetime, now)]
         head = Update(old.head.item_key, old.head.changes(values), old.head.same("revision"))
         try:
             backend.store.transact([head, *writes])
         except ConditionFailed:
             continue
-        return new
+        return dataclasses.replace(new, head=new.head.but(values))
     raise Conflict("Others keep changing this session. Try again.", retryable=True)
 
 
@@ -153,11 +164,12 @@ def clear(backend: Backend, address: Address) -> Session:
     """Empty the history at once, fencing out a running turn and dropping queued ones."""
     while True:
         head = read_head(backend, address)
-        values = EMPTY_HISTORY | NO_LEASE | {"clears": head.clears + 1, "updated": backend.now()}
+        values = EMPTY_HISTORY | NO_LEASE | {"titled": 0}
+        values |= {"clears": head.clears + 1, "updated": backend.now()}
         cleared = Update(head.item_key, head.changes(values), head.same("clears"))
         job = jobs.mark_sweep(head, head.generation)
         try:
-            backend.store.transact([cleared, job])
+            backend.store.transact([cleared, retitle(head, ""), job])
         except ConditionFailed:
             continue
         backend.wake(job.key)
@@ -183,18 +195,19 @@ def fork(
         new = new.but({"summary": summary.through})
         changes.append(summary.to_put(new))
     entries = transcript.read_loaded(backend, head, 1, end)
-    return _publish(
-        backend, Session(new, parent.title, parent.metadata, parent.own), entries, changes
-    )
+    return _publish(backend, dataclasses.replace(parent, head=new), entries, changes)
 
 
 def check_round(head: Head, through_round: int | None) -> int:
-    if through_round is not None and not 0 <= through_round <= head.rounds:
+    """The round that a caller means; `None` is the last."""
+    if through_round is None:
+        return head.rounds
+    if type(through_round) is not int or not 0 <= through_round <= head.rounds:
         raise InvalidRequest(
             f"`through_round` must be from 0 to {head.rounds}, the session's last round.",
             param="through_round",
         )
-    return head.rounds if through_round is None else through_round
+    return through_round
 
 
 def _is_prompt(message: Message) -> bool:
@@ -202,10 +215,26 @@ def _is_prompt(message: Message) -> bool:
     return message["role"] in SYSTEM_ROLES and not ids.split_id("msg", message.get("id"))
 
 
+def _changed(session: Session, changes: Mapping[str, Any]) -> Session:
+    inherit = changes.get("inherit", [])
+    if not isinstance(inherit, list) or any(n not in list(Settings.model_fields) for n in inherit):
+        raise InvalidRequest("`inherit` must be a list of the names of settings.", param="inherit")
+    own = {name: value for name, value in session.own.items() if name not in inherit}
+    metadata = changes.get("metadata", session.metadata)
+    return Session(
+        session.head.but({"agent": check_name(changes.get("agent", session.head.agent), "agent")}),
+        changes.get("title", session.chosen_title),
+        {} if metadata is None else metadata,
+        own | {name: value for name, value in changes.items() if name not in _NOT_SETTINGS},
+        session.default_title,
+    )
+
+
 def _check_about(session: Session) -> None:
     if not isinstance(session.metadata, dict):
         raise InvalidRequest("`metadata` must be an object.", param="metadata")
     check_size(session.metadata, limits.METADATA_BYTES, "metadata")
+    check_json(session.title, "`title`")
     if not isinstance(session.title, str | None) or len(session.title or "") > limits.TITLE_LENGTH:
         raise InvalidRequest(
             f"`title` must be text of at most {limits.TITLE_LENGTH} characters.", param="title"
@@ -219,37 +248,53 @@ def _checked(backend: Backend, session: Session) -> Session:
     check_settings(backend, tenant, own := Settings.parse(session.own))
     settings = agent_settings(backend, tenant, session.head.agent).overridden(session.own)
     values = {"configured": int(bool(session.own)), "lifetime": settings.ttl_seconds or 0}
-    return Session(session.head.but(values), session.title, session.metadata, own.given())
+    return dataclasses.replace(session, head=session.head.but(values), own=own.given())
+
+
+def _write_about(session: Session, **more: str | None) -> Update:
+    fields = {"metadata": to_json(session.metadata), "chosen": session.chosen_title}
+    return Update(about_key(session.head), fields | more)
+
+
+def _write_settings(session: Session) -> Put:
+    return Put(settings_key(session.head), {"body": to_json(session.own)})
 
 
 def _publish(
     backend: Backend, session: Session, entries: Iterable[Entry], changes: list[Change]
 ) -> Session:
-    address = session.head.address
-    in_use = Conflict(f"The session id `{address.id}` is in use.", param="id")
-    if existing := stored_head(backend, address):
+    """Write a new session's messages out of sight, and then show it with one write."""
+    head, prefix = session.head, f"{session.head.birth}/"
+    if existing := stored_head(backend, head.address):
         if not existing.is_expired(backend.now()):
-            raise in_use
+            raise _in_use(head.address)
         retire(backend, existing, "updated")
-    staged = stage(backend, session.head, entries, f"{session.head.birth}/")
-    title = (staged.title or None) if session.title is None else session.title
-    now = backend.now()
-    head = session.head.but(staged.counts | {"titled": int(title is not None), "updated": now})
-    about: dict[str, Value] = {"metadata": to_json(session.metadata)}
-    writes = [
-        Put(head.item_key, head.to_fields(), {"birth": None}),
-        Put(about_key(head), about if title is None else about | {"title": title}),
-        *([Put(settings_key(head), {"body": to_json(session.own)})] if session.own else []),
-        *jobs.mark_expiry(head.but({"lifetime": 0}), head.lifetime, now),
-    ]
     try:
-        backend.store.transact([*writes, *staged.changes, *changes])
+        staged, now = stage(backend, head, entries, prefix), backend.now()
+        head = head.but(staged.counts | {"titled": int(bool(staged.title)), "updated": now})
+        session = dataclasses.replace(session, head=head, default_title=staged.title or None)
+        backend.store.transact(
+            [
+                Put(head.item_key, head.to_fields(), {"birth": None}),
+                _write_about(session, title=session.default_title),
+                *([_write_settings(session)] if session.own else []),
+                *jobs.mark_expiry(head.but({"lifetime": 0}), head.lifetime, now),
+                *staged.changes,
+                *changes,
+            ]
+        )
     except ConditionFailed as failure:
-        if failure.key != head.item_key:
-            raise Conflict("The session changed while it was copied.", retryable=True) from None
-        if not failure.current or failure.current.fields["birth"] != head.birth:
-            job = jobs.mark_sweep(head, f"{head.birth}/")
-            backend.store.transact([job])
-            backend.wake(job.key)
-            raise in_use from None
-    return Session(head, title, session.metadata, session.own)
+        if failure.current and failure.current.fields.get("birth") == head.birth:
+            # The write was made, and repeated because its reply was lost.
+            return session
+        job = jobs.mark_sweep(head, prefix)
+        backend.store.transact([job])
+        backend.wake(job.key)
+        if failure.key == head.item_key:
+            raise _in_use(head.address) from None
+        raise Conflict("The session changed while it was copied.", retryable=True) from None
+    return session
+
+
+def _in_use(address: Address) -> Conflict:
+    return Conflict(f"The session id `{address.id}` is in use.", param="id")

@@ -10,7 +10,8 @@ from typing import Any
 from turnkeep.core import ids, transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
-from turnkeep.core.head import SECOND, Head, read_head
+from turnkeep.core.erasure import clean_up_after
+from turnkeep.core.head import SECOND, Head, find_head
 from turnkeep.core.spending import pay
 from turnkeep.errors import Conflict, ContextOverflow, ModelError
 from turnkeep.models.protocol import ModelRequest
@@ -85,8 +86,9 @@ class Summarizer:
         Returns the summary that is now stored, which may be another writer's. With `once` there
         is at most one model call, so a round that needs several is left to the worker.
         """
-        while True:
-            text, last, rounds = self._next_piece(summary.through if summary else 0, through)
+        covered = summary.through if summary else 0
+        while covered < through:
+            text, last, rounds = self._next_piece(covered, through)
             parts = list(_split(text, self.piece))
             if once and len(parts) > 1:
                 return summary
@@ -100,8 +102,10 @@ class Summarizer:
                 self.piece = min(self.piece, count_text(text)) // 2
             else:
                 return self._store(summary, Summary(folded, last, rounds))
+        return summary
 
     def note_failure(self) -> None:
+        """Keep turns from asking again at once."""
         failed = Update(
             self.head.item_key, {"summary_failed": self.backend.now()}, self.head.same()
         )
@@ -144,7 +148,10 @@ class Summarizer:
                 [Update(self.head.item_key, fields, unedited), new.to_put(self.head)]
             )
         except ConditionFailed:
-            if read_head(self.backend, self.head.address).version[:3] != self.head.version[:3]:
+            current = find_head(self.backend, self.head.address)
+            if current is None or current.version[:3] != self.head.version[:3]:
+                # The call's usage may have been noted after its user was erased.
+                clean_up_after(self.backend, self.head)
                 raise Conflict("The history changed while it was being summarised.") from None
             return read_summary(self.backend, self.head)
         return new

@@ -11,6 +11,9 @@ from turnkeep.core.threads import batched
 from turnkeep.stores.protocol import LAST, Check, ConditionFailed, Delete, Key, Store
 from turnkeep.stores.scan import items_under
 
+_TRIM_ITEMS = 90
+_SWEEP_ITEMS = 500
+
 
 def retire(backend: Backend, head: Head, *unchanged: str, wake: bool = True) -> Key | None:
     """Delete a session, which fences out its running turn. Return the job that sweeps it.
@@ -28,7 +31,7 @@ def retire(backend: Backend, head: Head, *unchanged: str, wake: bool = True) -> 
 
 
 def sweep(backend: Backend, job: Job, deadline: float) -> int | None:
-    """Remove a deleted session, or a cleared generation."""
+    """Remove a deleted session, or a cleared generation. Returns 0 if the time ran out."""
     store, prefix = backend.store, job.data["prefix"]
     is_first_pass = job.key.partition != job.data["events"]
     if is_first_pass and not delete_under(backend, job.key.partition, prefix, deadline):
@@ -48,7 +51,11 @@ def sweep(backend: Backend, job: Job, deadline: float) -> int | None:
 def trim(backend: Backend, head: Head, deadline: float) -> int | None:
     """Remove what a rewind left past the head. Returns when to come back, if some is left."""
     first, last = head.message_key(head.length + 1).sort, head.history_key("m/" + LAST).sort
-    while items := backend.store.query(head.address.partition, first, last, limit=90).items:
+    more = True
+    while more:
+        items, more = backend.store.query(head.address.partition, first, last, limit=_TRIM_ITEMS)
+        if not items:
+            break
         # A turn may be about to write at these very positions.
         guard = Check(head.item_key, head.same("clears", "length", "edits") | {"token": None})
         try:
@@ -56,7 +63,7 @@ def trim(backend: Backend, head: Head, deadline: float) -> int | None:
         except ConditionFailed:
             return backend.now() + 5 * SECOND
         forget(backend, head, [Entry.from_item(item) for item in items])
-        if len(items) == 90 and backend.clock() > deadline:
+        if more and backend.clock() > deadline:
             return 0
     return None
 
@@ -76,9 +83,9 @@ def forget(backend: Backend, head: Head, entries: list[Entry], *, turns: bool = 
 
 def delete_under(backend: Backend, partition: str, prefix: str, deadline: float = math.inf) -> bool:
     """Delete items by prefix. Returns false if the time ran out first."""
-    for items in batched(items_under(backend.store, partition, prefix), 500):
+    for items in batched(items_under(backend.store, partition, prefix), _SWEEP_ITEMS):
         backend.store.batch([Delete(item.key) for item in items])
-        if len(items) == 500 and backend.clock() > deadline:
+        if len(items) == _SWEEP_ITEMS and backend.clock() > deadline:
             return False
     return True
 

@@ -14,16 +14,22 @@ from turnkeep.rules import limits
 _PAGE = 500
 _PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)
 
+# What the API adds to each message: its id, round, turn and time.
+_ADDED_BYTES = 200
+
 
 def read(
     backend: Backend, head: Head, first: int, last: int, *, reverse: bool = False, page: int = _PAGE
 ) -> Iterator[Entry]:
-    """The entries from `first` to `last`, removed ones too. Blobs are not read."""
+    """The entries from `first` to `last`, removed ones too. Blobs are not read.
+
+    `page` is how many the caller expects to need. Past that, each query reads more than the last.
+    """
     positions = range(max(first, 1), min(last, head.length) + 1)[:: -1 if reverse else 1]
     while positions:
         entries = _read_page(backend, head, positions[:page])
         yield from entries
-        positions = positions[len(entries) :]
+        positions, page = positions[len(entries) :], min(2 * page, _PAGE)
 
 
 def load(backend: Backend, head: Head, entries: Iterable[Entry]) -> None:
@@ -32,9 +38,11 @@ def load(backend: Backend, head: Head, entries: Iterable[Entry]) -> None:
         each(lambda entry: entry.load(backend.store, head), missing)
 
 
-def read_loaded(backend: Backend, head: Head, first: int, last: int) -> Iterator[Entry]:
+def read_loaded(
+    backend: Backend, head: Head, first: int, last: int, *, page: int = _PAGE
+) -> Iterator[Entry]:
     """`read`, with bodies, in bounded memory."""
-    for entry in read(backend, head, first, last):
+    for entry in read(backend, head, first, last, page=page):
         load(backend, head, [entry])
         yield entry
 
@@ -45,28 +53,30 @@ def take_page(entries: Iterable[Entry], limit: int) -> tuple[list[Entry], bool]:
     size = 0
     for entry in entries:
         if entry.role:
-            # `size` counts characters of an inline body, and each may take three bytes.
-            size += (entry.size if entry.blob else 3 * entry.size) + 3 * len(entry.notes) + 200
+            size += entry.size + len(entry.notes.encode()) + _ADDED_BYTES
             if len(page) == limit or (page and size > limits.PAGE_BYTES):
                 return page, True
             page.append(entry)
     return page, False
 
 
+def round_at(backend: Backend, head: Head, position: int) -> int:
+    """The round that a position is in; 0 before the first."""
+    if position == head.length:
+        return head.rounds
+    return next((entry.round for entry in read(backend, head, position, position)), 0)
+
+
 def end_of_round(backend: Backend, head: Head, round_: int) -> int:
     """The last position of a round."""
     if round_ >= head.rounds:
         return head.length
-
-    def round_at(position: int) -> int:
-        return next(read(backend, head, position, position)).round
-
     # Most rewinds undo one round or two, so look near the end first.
     near = max(head.length - 8, 0)
     rounds = [entry.round for entry in read(backend, head, near + 1, head.length)]
     if not near or rounds[0] <= round_:
         return near + bisect.bisect_right(rounds, round_)
-    return bisect.bisect_right(range(1, near + 1), round_, key=round_at)
+    return bisect.bisect_right(range(1, near + 1), round_, key=lambda p: round_at(backend, head, p))
 
 
 def _read_page(backend: Backend, head: Head, positions: range) -> list[Entry]:

@@ -10,7 +10,7 @@ from turnkeep.core.head import Head
 from turnkeep.rules import limits
 from turnkeep.rules.window import Size, step_down
 
-_FIRST_PAGE = 32
+_SMALLEST_PAGE, _LARGEST_PAGE = 32, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,6 @@ class Window:
         self.head = head
         self._entries: list[Entry] = []
         self._end = head.length
-        self._page = _FIRST_PAGE
         # A position that is known to start a round.
         self._edge = 1
 
@@ -68,7 +67,9 @@ class Window:
         """Read from where the last turn said that this window would begin, in one query."""
         if 0 < self.head.start <= self._end + 1:
             self._read_back_to(self.head.start)
-            self._edge = self.head.start
+            # What was appended at that place since may belong to the round before.
+            if self._entries and self._entries[0].role == "user":
+                self._edge = self.head.start
 
     def split_off(self, first: int) -> list[Entry]:
         """Take a resumed turn's own messages off the end."""
@@ -89,13 +90,16 @@ class Window:
         ceiling left out any others."""
         chosen: list[Round] = []
         sizes: list[int] = []
-        asked = tokens = size = 0
+        asked = tokens = size = as_before = 0
         oldest = self._end + 1
         rounds = self._rounds(self._end)
         while oldest > bounds.after + 1 and asked != bounds.rounds:
             # A window that an outsize turn has nearly emptied fills again, at one cache miss.
             if oldest == bounds.start and tokens >= bounds.tokens / 3:
-                break
+                if bounds.rounds is None:
+                    break
+                # A number of rounds is shown exactly, if it fits after all.
+                as_before = len(chosen)
             round_ = next(rounds)
             oldest = round_.first
             if round_.number >= before:
@@ -105,7 +109,7 @@ class Window:
             size += sum(entry.size for entry in round_.entries)
             if tokens > bounds.tokens or size > limits.WINDOW_BYTES:
                 kept = step_down(sizes[:-1], bounds.tokens) if bounds.steps else len(chosen)
-                return chosen[:kept], True
+                return chosen[: as_before or kept], True
             chosen.append(round_)
             asked += round_.is_asked
         return chosen, False
@@ -122,8 +126,8 @@ class Window:
 
     def _at(self, position: int) -> Entry:
         if position < self._first_read:
-            self._read_back_to(position - self._page + 1)
-            self._page = min(self._page * 2, 512)
+            page = min(max(len(self._entries), _SMALLEST_PAGE), _LARGEST_PAGE)
+            self._read_back_to(position - page + 1)
         return self._entries[position - self._first_read]
 
     @property

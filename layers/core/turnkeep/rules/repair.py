@@ -12,6 +12,9 @@ NO_RESULT = "No result was recorded for this call. It may or may not have run."
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
+# OpenAI's limit. A provider's own longer ids are left as they are, beside its native fields.
+_LONGEST_ID = 40
+
 
 def repair(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Follow each call with exactly one result, under an id of its own, and drop what is empty.
@@ -25,7 +28,7 @@ def repair(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
             continue
         repaired.append(shown := _plain(message))
         if calls := message.get("tool_calls"):
-            shown["tool_calls"] = [_call(call, used_ids) for call in calls]
+            shown["tool_calls"] = [_call(call, used_ids, "native" in shown) for call in calls]
             results = _results(calls, messages, index + 1)
             repaired += (
                 {"role": "tool", "tool_call_id": call["id"], "content": result}
@@ -52,9 +55,9 @@ def _is_empty_text(part: Mapping[str, Any]) -> bool:
     return part["type"] == "refusal" or (part["type"] == "text" and not part["text"].strip())
 
 
-def _call(call: Mapping[str, Any], used_ids: set[str]) -> dict[str, Any]:
+def _call(call: Mapping[str, Any], used_ids: set[str], is_native: bool) -> dict[str, Any]:
     call_id = call.get("id") or ""
-    while not call_id or call_id in used_ids:
+    while not call_id or call_id in used_ids or (len(call_id) > _LONGEST_ID and not is_native):
         # Nine letters and digits is the one form of id that every provider takes.
         call_id = hashlib.sha256(f"{call_id}/{len(used_ids)}".encode()).hexdigest()[:9]
     used_ids.add(call_id)
