@@ -1,0 +1,70 @@
+// Tool calls: those that were made, and those that wait for an answer.
+
+import { parseJson } from "./api.js";
+import { excerptOf, mediaRow, textOf } from "./content.js";
+import { button, disclosure, el, icon } from "./dom.js";
+import { plainText } from "./text.js";
+
+/** A call, folded, with its `result` message if it has one. A user token is shown neither's content. */
+export function callNode(call, result, isRunning) {
+  const state = stateOf(result, isRunning);
+  const given = argumentsText(call?.function.arguments);
+  const summary = [
+    icon("tool"),
+    el("code", {}, call?.function.name ?? result.name ?? "tool"),
+    el("span.excerpt", {}, excerptOf(result?.content)),
+    el(`span.state.${state.toLowerCase().replace(" ", "-")}`, {}, state),
+  ];
+  return disclosure("details.call", summary, () => {
+    const answer = textOf(result?.content);
+    const { approve, by } = result?.approval ?? {};
+    return [
+      given && [el("h3", {}, "Arguments"), plainText("pre", given)],
+      answer && [el("h3", {}, "Result"), plainText("pre", answer)],
+      mediaRow(result?.content),
+      by && el("p.note", {}, `${approve ? "Approved" : "Denied"} by ${by}.`),
+      !given && !answer && el("p.note", {}, "There are no arguments or results to show."),
+    ];
+  });
+}
+
+/** A form for one entry of a Turn's `pending`. `onAnswer` gets the entry for `results`. */
+export function pendingNode({ id, name, arguments: given, needs }, me, onAnswer) {
+  const isClient = needs === "client";
+  const field = isClient
+    ? el("textarea", { "aria-label": "Result", placeholder: "The tool’s result", rows: 2 })
+    : el("input", { "aria-label": "Reason", placeholder: "Reason (optional)", maxlength: 500 });
+  const verdict = (approve) => () => onAnswer({ id, approve, by: me.user, reason: field.value || undefined });
+  const buttons = isClient
+    ? [button("Send result", () => onAnswer({ id, content: field.value }), "button.primary")]
+    : [button("Deny", verdict(false)), button("Approve", verdict(true), "button.primary")];
+  const title = isClient ? "needs a result" : "needs approval";
+  const text = argumentsText(given);
+  return el(
+    "div.pending",
+    { role: "group", "aria-label": `${name} ${title}` },
+    el("p", {}, icon("tool"), el("code", {}, name), ` ${title}`),
+    text && plainText("pre", text),
+    needs === "server" && me.by_token
+      ? el("p.note", {}, "This application’s staff must answer it.")
+      : el("div.buttons", {}, field, buttons),
+  );
+}
+
+function stateOf(result, isRunning) {
+  if (!result) return isRunning ? "Running" : "No result";
+  if (result.approval?.approve === false) return "Denied";
+  const text = textOf(result.content);
+  if (text.startsWith("This call was not run")) return "Not run";
+  return /^(Error: |This call was started, but)/.test(text) ? "Failed" : "Done";
+}
+
+function argumentsText(given) {
+  try {
+    const text = JSON.stringify(typeof given === "string" ? parseJson(given) : (given ?? {}), null, 2);
+    return text === "{}" ? "" : text;
+  } catch {
+    // A model may write anything there.
+    return given;
+  }
+}

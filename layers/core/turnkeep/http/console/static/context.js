@@ -1,0 +1,83 @@
+// What the model will be shown next, and what it no longer is.
+
+import { excerptOf, mediaRow, textOf } from "./content.js";
+import { button, byId, disclosure, el } from "./dom.js";
+import { count, number, roundRange } from "./format.js";
+import { plainText } from "./text.js";
+
+// A window may hold thousands of messages. Its two ends say the most.
+const AT_EACH_END = 4;
+const MORE = 200;
+const RECENTLY_LEFT_OUT = 3;
+
+export function drawContextNote(text) {
+  byId("context").replaceChildren(el("p.note", {}, text));
+}
+
+/** Draw the answer of `GET …/context`, and return the first round that the model sees. */
+export function drawContext(context, { session, history }) {
+  const first = session.rounds - context.rounds + 1;
+  const seen = context.rounds ? roundRange(first, session.rounds) : "No rounds";
+  const tools = (context.tools ?? []).map((tool) => tool.function?.name ?? tool.name);
+  byId("context").replaceChildren(
+    el(
+      "div",
+      {},
+      tokenMeter(context),
+      el("h3", {}, "In the window", el("span.note", {}, seen)),
+      messageList(context.messages ?? []),
+      tools.length > 0 && el("p.tools", { "aria-label": "Tools" }, tools.map((name) => el("code", {}, name))),
+      el("h3", {}, "Out of the window", el("span.note", {}, first > 1 && roundRange(1, first - 1))),
+      leftOut(context, history.messages.filter((message) => message.role === "user" && message.round < first)),
+    ),
+  );
+  return first > 1 ? first : 0;
+}
+
+function tokenMeter({ tokens, max_context_tokens: most, model }) {
+  const { total, ...parts } = tokens;
+  const used = Object.entries(parts).filter(([, value]) => value > 0);
+  return [
+    el("p.figure", {}, el("strong", {}, number(total)), most ? ` of ${number(most)} tokens` : " tokens"),
+    most && el("meter", { value: total, max: most, "aria-label": "Tokens in the window" }),
+    el("p.note", {}, [model, ...used.map(([name, value]) => `${name} ${number(value)}`)].filter(Boolean).join(" · ")),
+  ];
+}
+
+function messageList(messages) {
+  if (messages.length <= 2 * AT_EACH_END + 1) return el("ol.shown", {}, messages.map(messageRow));
+  const hidden = messages.slice(AT_EACH_END, -AT_EACH_END);
+  const label = () => `${count(hidden.length, "more message")}`;
+  const unfold = () => {
+    const rows = hidden.splice(0, MORE).map(messageRow);
+    gap.before(...rows);
+    gap.firstChild.textContent = label();
+    if (!hidden.length) gap.remove();
+    rows[0].querySelector("summary").focus();
+  };
+  const gap = el("li", {}, button(label(), unfold, "button.quiet"));
+  const [start, end] = [messages.slice(0, AT_EACH_END), messages.slice(-AT_EACH_END)];
+  return el("ol.shown", {}, start.map(messageRow), gap, end.map(messageRow));
+}
+
+function messageRow({ role, content, tool_calls }) {
+  const calls = (tool_calls ?? []).map((call) => `${call.function.name}(${call.function.arguments ?? ""})`);
+  const text = [textOf(content), ...calls].filter(Boolean).join("\n");
+  const summary = [el("span.role", {}, role), el("span.excerpt", {}, excerptOf(text || content))];
+  return el("li", {}, disclosure("details", summary, () => [plainText("p", text), mediaRow(content)]));
+}
+
+function leftOut({ rounds_left_out: dropped, rounds_summarized: summarized, summary }, questions) {
+  if (!dropped && !summarized) return el("p.note", {}, "Nothing. The model sees the whole conversation.");
+  const row = ({ round, content }) =>
+    el("li", {}, el("span.role", {}, `Round ${number(round)}`), el("span.excerpt", {}, excerptOf(content)));
+  const facts = [
+    summarized > 0 && `The model sees a summary of ${count(summarized, "round")}.`,
+    dropped > 0 && `${count(dropped, "round")} left out, and still stored.`,
+  ];
+  return [
+    el("ol.left-out", {}, questions.slice(-RECENTLY_LEFT_OUT).map(row)),
+    el("p.note", {}, facts.filter(Boolean).join(" ")),
+    summary && disclosure("details.summary", "Summary", () => plainText("p", summary)),
+  ];
+}

@@ -1,0 +1,108 @@
+// Signs in, then ties the page's parts to the session that the address names.
+
+import { fromAddress, linkTo, replaceAddress } from "./address.js";
+import { offerAgents } from "./agents.js";
+import { newId, sessionPath } from "./api.js";
+import { Composer } from "./composer.js";
+import { drawContext, drawContextNote } from "./context.js";
+import { Conversation } from "./conversation.js";
+import { byId } from "./dom.js";
+import { clearError, showError } from "./notices.js";
+import { isOpen, setUpPanes } from "./panes.js";
+import { SessionList, titleOf } from "./sessions.js";
+import { signIn, signOut } from "./signin.js";
+import { Transcript } from "./transcript.js";
+import { drawUsage } from "./usage.js";
+
+// A link with a key, followed while the page is open, changes nothing but the address.
+addEventListener("hashchange", () => fromAddress("key") !== null && location.reload());
+
+const { api, me, agent } = await signIn();
+const sessions = new SessionList(api);
+const transcript = new Transcript();
+const composer = new Composer({ onSend: send, onStop: () => conversation.stop() });
+let conversation = null;
+
+function openFromAddress() {
+  const id = fromAddress("session");
+  conversation?.close();
+  conversation = new Conversation(api, me, id || newId(), {
+    draw,
+    settle,
+    drawSoon: () => transcript.drawSoon(),
+    giveBack: (content) => composer.giveBack(content),
+  });
+  clearError();
+  sessions.mark(id);
+  transcript.show(conversation);
+  composer.switchTo(id);
+  composer.focus();
+  drawContextNote(id ? "" : "Once a session has begun, this shows what the model will see next.");
+  if (id) conversation.open();
+  else settle();
+}
+
+function send(content) {
+  replaceAddress(conversation.id);
+  sessions.mark(conversation.id);
+  composer.switchTo(conversation.id);
+  transcript.toEnd();
+  conversation.send(content, byId("agent").value);
+}
+
+function draw() {
+  const { session, isBusy, live } = conversation;
+  const title = session ? titleOf(session) : isBusy && !live ? "Opening…" : "New session";
+  byId("title").textContent = title;
+  document.title = `${title} · turnkeep`;
+  byId("session-agent").textContent = session?.agent ?? "";
+  byId("agent-choice").hidden = Boolean(session) || isBusy;
+  byId("session-actions").hidden = !session || !me.manage;
+  composer.state = live ? "running" : isBusy ? "busy" : "idle";
+  transcript.draw();
+}
+
+function settle() {
+  if (conversation.session) sessions.put(conversation.session);
+  draw();
+  inspect();
+}
+
+/** Fill the inspector. It is never waited for, so a large window does not slow the chat. */
+async function inspect() {
+  const { session } = conversation;
+  if (!isOpen("inspector")) return transcript.markWindow(0);
+  if (!me.by_token) drawUsage(api, me);
+  if (!session) return;
+  try {
+    const context = await api.get(sessionPath(session.id, "/context"));
+    if (session === conversation.session) transcript.markWindow(drawContext(context, conversation));
+  } catch (error) {
+    if (session === conversation.session) drawContextNote(error.message);
+  }
+}
+
+async function rename() {
+  const changed = await sessions.rename(conversation.session);
+  if (changed?.id !== conversation.id) return;
+  conversation.session.title = changed.title;
+  draw();
+}
+
+async function remove() {
+  if (await sessions.delete(conversation.session)) location.replace(linkTo(null));
+}
+
+byId("app").hidden = false;
+byId("who").textContent = me.user;
+byId("tenant").textContent = `${me.tenant} · ${me.by_token ? "user token" : "API key"}`;
+byId("usage-section").hidden = byId("rename").hidden = me.by_token;
+byId("rename").addEventListener("click", () => rename().catch(showError));
+byId("delete").addEventListener("click", () => remove().catch(showError));
+byId("sign-out").addEventListener("click", signOut);
+byId("skip").addEventListener("click", () => byId("message").focus());
+addEventListener("hashchange", openFromAddress);
+setUpPanes((pane) => pane === "inspector" && inspect());
+openFromAddress();
+sessions.readMore();
+offerAgents(api, me, agent);

@@ -1,0 +1,29 @@
+// Errors for everyone, and news for screen readers.
+
+import { button, byId, el, iconButton } from "./dom.js";
+
+/** Show an error until it is dismissed or replaced. `retry` adds a button. */
+export function showError(error, retry) {
+  if (error.name === "AbortError") return;
+  const again = () => {
+    clearError();
+    retry();
+  };
+  byId("alert").replaceChildren(
+    el(
+      "div.alert",
+      {},
+      el("p", {}, error.message),
+      retry && button("Try again", again),
+      iconButton("close", "Dismiss", clearError),
+    ),
+  );
+}
+
+export function clearError() {
+  byId("alert").replaceChildren();
+}
+
+export function announce(text) {
+  byId("status").textContent = text;
+}
