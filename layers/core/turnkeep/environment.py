@@ -47,7 +47,7 @@ class Environment(Schema):
     bucket: str | None = None
     worker_function: str | None = None
     event_bus: str | None = None
-    tool_functions: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
+    tool_functions: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
     base_url: str | None = None
     api_key: Annotated[str | None, Field(repr=False)] = None
     model: str | None = None

@@ -7,6 +7,7 @@ from turnkeep.http.logs import facts_of
 from turnkeep.http.request import Request
 from turnkeep.http.response import Response, json_response
 from turnkeep.http.routes import Routes
+from turnkeep.rules.jsontext import to_json
 
 
 class MethodNotAllowed(TurnkeepError):
@@ -41,6 +42,8 @@ def redact_error(error: dict[str, Any]) -> dict[str, Any]:
 
 
 def error_response(request: Request, error: TurnkeepError) -> Response:
+    # OpenAI's SDKs obey this, and would otherwise repeat every 409, 429 and 5xx.
+    request.response_headers.setdefault("X-Should-Retry", to_json(error.retryable))
     if error.status == 401:
         request.response_headers["WWW-Authenticate"] = "Bearer"
     elif error.code == "rate_limited":

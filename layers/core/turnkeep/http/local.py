@@ -55,7 +55,7 @@ class LocalServer:
             time.sleep(0.5)
 
     def close(self, seconds: float = 5) -> None:
-        """Stop, giving running work `seconds` to end. What is left is recovered as after a crash."""
+        """Stop, giving running work `seconds` to end. The rest is recovered as after a crash."""
         if not self._serving.is_alive():
             return
         until = time.monotonic() + seconds

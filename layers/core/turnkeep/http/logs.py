@@ -33,7 +33,7 @@ def log(event: str, facts: Mapping[str, Any]) -> None:
 
 
 def facts_of(error: BaseException) -> dict[str, Any]:
-    """What an error was, and where if it is a bug. Its message may quote a user, so it stays out."""
+    """What an error was, and where if it is a bug. Not its message, which may quote a user."""
     if isinstance(error, TurnkeepError):
         return {"error": error.code} | ({"turn_id": error.turn_id} if error.turn_id else {})
     stack = [

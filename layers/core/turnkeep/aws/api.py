@@ -1,0 +1,21 @@
+"""Every route, as a buffered API Gateway handler."""
+
+import time
+from typing import Any
+
+from turnkeep.aws.starting import is_for_snapshot, load_turn, uncollected
+
+with uncollected():
+    from turnkeep.aws.deployment import deploy
+    from turnkeep.environment import Environment
+    from turnkeep.http.app import App
+
+    _environment = Environment.read()
+    _app = App(deploy(_environment), _environment.cors_origins)
+    if is_for_snapshot():
+        load_turn()
+
+
+def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
+    """Answer a REST API's proxy event."""
+    return _app.handle(event, time.time() + context.get_remaining_time_in_millis() / 1000)

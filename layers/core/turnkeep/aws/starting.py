@@ -1,0 +1,45 @@
+"""Starting quickly. Nothing here is imported by anything but an entry point."""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_importing = threading.Lock()
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For imports: what they make is never garbage, so the collector need never look at it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def load_model_client() -> None:
+    """Import the openai SDK, which only a request that reaches a provider needs."""
+    with _importing:
+        if "openai" not in sys.modules:
+            with uncollected():
+                from turnkeep.models.lean import import_openai_lean
+
+                import_openai_lean()
+
+
+def is_for_snapshot() -> bool:
+    """Whether SnapStart will keep this process, so that whatever is imported now is free."""
+    return os.environ.get("AWS_LAMBDA_INITIALIZATION_TYPE") == "snap-start"
+
+
+def load_turn() -> None:
+    """Import what a turn needs. No client or id is made: a snapshot's copies would share it."""
+    load_model_client()
+    import turnkeep.http.native.turns
+    import turnkeep.models.chat
+    import turnkeep.models.remote
+    import turnkeep.models.responses  # noqa: F401
