@@ -108,6 +108,10 @@ def test_a_long_text_counts_in_proportion_and_in_little_memory():
     assert peak < len(text)
 
 
+def test_every_word_is_at_least_a_token():
+    assert count_text("word " * 1000) >= 1000
+
+
 def test_only_empty_text_is_free():
     assert count_text("") == 0
     assert all(count_text(text) for text in (" ", "\0", "\ud800", "a", "。"))

@@ -119,7 +119,8 @@ def _price(text: str) -> int:
     if not text.isascii():
         price += sum(high_bytes(text).translate(_SUPPLEMENTS))
         price -= sum(map(COMMON_HAN.__contains__, text)) * COMMON_HAN_DISCOUNT
-    return price
+    # However cheap its letters, a word is a token.
+    return max(price, 100 * len(text.split()))
 
 
 def _kinds() -> bytes:
