@@ -4,16 +4,64 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from turnkeep.core.events import Event
+    from turnkeep.errors import (
+        AwaitingApproval,
+        Conflict,
+        IdempotencyKeyReused,
+        Interrupted,
+        InvalidRequest,
+        ModelError,
+        ModelTimeout,
+        NotFound,
+        SessionBusy,
+        SessionNotFound,
+        StorageUnavailable,
+        TooLarge,
+        TurnkeepError,
+    )
+    from turnkeep.library import ChatSession, PendingCall, ResponseMetadata
+    from turnkeep.rules.window import apply_sliding_window
     from turnkeep.tools import Tool, ToolContext, ToolError, tool
+    from turnkeep.tools.browser import open_browser
+    from turnkeep.tools.clock import get_current_time, get_date
 
-__all__ = ["Tool", "ToolContext", "ToolError", "tool"]
+__all__ = [
+    "AwaitingApproval",
+    "ChatSession",
+    "Conflict",
+    "Event",
+    "IdempotencyKeyReused",
+    "Interrupted",
+    "InvalidRequest",
+    "ModelError",
+    "ModelTimeout",
+    "NotFound",
+    "PendingCall",
+    "ResponseMetadata",
+    "SessionBusy",
+    "SessionNotFound",
+    "StorageUnavailable",
+    "TooLarge",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "TurnkeepError",
+    "apply_sliding_window",
+    "get_current_time",
+    "get_date",
+    "open_browser",
+    "tool",
+]
 
 # Imported on first use, so that a tool's Lambda loads nothing of the rest.
-_HOMES = {
-    "Tool": "turnkeep.tools",
-    "ToolContext": "turnkeep.tools",
-    "ToolError": "turnkeep.tools",
-    "tool": "turnkeep.tools",
+_HOMES = dict.fromkeys(__all__, "errors") | {
+    **dict.fromkeys(("ChatSession", "PendingCall", "ResponseMetadata"), "library"),
+    **dict.fromkeys(("Tool", "ToolContext", "ToolError", "tool"), "tools"),
+    **dict.fromkeys(("get_current_time", "get_date"), "tools.clock"),
+    "open_browser": "tools.browser",
+    "apply_sliding_window": "rules.window",
+    "Event": "core.events",
 }
 
 if not TYPE_CHECKING:  # A type checker would accept any misspelt name if it saw this.
@@ -21,7 +69,7 @@ if not TYPE_CHECKING:  # A type checker would accept any misspelt name if it saw
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *_HOMES})

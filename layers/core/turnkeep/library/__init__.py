@@ -1,0 +1,6 @@
+"""The door for Python programs: `ChatSession`, with no server and no AWS account."""
+
+from turnkeep.library.results import PendingCall, ResponseMetadata
+from turnkeep.library.session import ChatSession
+
+__all__ = ["ChatSession", "PendingCall", "ResponseMetadata"]

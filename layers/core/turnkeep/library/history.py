@@ -1,0 +1,125 @@
+"""A session's messages as a plain list, and the edits that were made to it."""
+
+import copy
+import itertools
+import json
+from typing import NamedTuple
+
+from turnkeep.core import history, ids, transcript
+from turnkeep.core.backend import Backend
+from turnkeep.core.entries import Entry, check_messages
+from turnkeep.core.head import Head, read_head
+from turnkeep.errors import InvalidRequest
+from turnkeep.rules.messages import Message
+
+
+class _Origin(NamedTuple):
+    """Where a message is stored, when it was written, and the dict that the caller has of it."""
+
+    position: int
+    at: int
+    shown: Message
+
+
+class History:
+    """The history as of the head `seen`, read when first asked for; with `rounds`, only its end."""
+
+    def __init__(self, backend: Backend, seen: Head | None, rounds: int | None) -> None:
+        self.seen = seen
+        self._backend, self._rounds = backend, rounds
+        self._messages: list[Message] | None = None
+        self._stored: list[Message] = []
+        self._origins: list[_Origin] = []
+        self._start = 0  # the last position that was left unread
+
+    @property
+    def messages(self) -> list[Message]:
+        if self._messages is None:
+            head = self.seen and read_head(self._backend, self.seen.address)
+            # What was seen can still be read after appends, and after no other change.
+            is_intact = head and self.seen and head.version[:3] == self.seen.version[:3]
+            self._read(self.seen if is_intact else head)
+        assert self._messages is not None
+        return self._messages
+
+    @property
+    def is_edited(self) -> bool:
+        return self._messages is not None and self._messages != self._stored
+
+    def __len__(self) -> int:
+        stored = self.seen.count if self.seen else 0
+        return max(stored + len(self._messages or ()) - len(self._stored), 0)
+
+    def save(self, seen: Head) -> Head:
+        """Store the list from its first change on."""
+        messages = self.messages
+        pairs = zip(messages, self._stored, strict=False)
+        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if same == len(self._stored):
+            keep = seen.length
+        else:
+            keep = self._origins[same - 1].position if same else self._start
+        times = {id(o.shown): {"created_at": ids.to_timestamp(o.at)} for o in self._origins[same:]}
+        changed = [times[id(m)] | m if id(m) in times else m for m in messages[same:]]
+        try:
+            head = history.rewrite(self._backend, seen, keep, changed)
+        except InvalidRequest:
+            check_messages(messages)  # To name the message by its place in the whole list.
+            raise
+        self._read(head, keep)
+        self.seen = head
+        return head
+
+    def follow(self, head: Head, *, rewound: bool = False) -> None:
+        """Catch up, reading only what is new. Unsaved edits stay, and will meet a conflict."""
+        seen = self.seen
+        if self._messages is not None and (seen is None or head.version != seen.version):
+            if self.is_edited:
+                return
+            is_intact = seen and head.version[:3] == (seen.birth, seen.clears, seen.edits + rewound)
+            self._read(head, min(seen.length, head.length) if seen and is_intact else None)
+        self.seen = head
+
+    def reset(self, head: Head | None) -> None:
+        """Forget unsaved edits, and start again from `head`."""
+        if self._messages is not None:
+            self._read(head)
+        self.seen = head
+
+    def _read(self, head: Head | None, intact: int | None = None) -> None:
+        """Read all that follows the position `intact`, in place: the caller may hold the list."""
+        start = self._start
+        if intact is None or intact < start:
+            intact = start = self._window_start(head) if head else 0
+            kept = 0
+        else:
+            gone = itertools.takewhile(lambda o: o.position > intact, reversed(self._origins))
+            kept = len(self._origins) - sum(1 for _ in gone)
+        read = transcript.read_loaded(self._backend, head, intact + 1, head.length) if head else ()
+        entries = [entry for entry in read if entry.role]
+        stored = [_plain(entry) for entry in entries]
+        if self._messages is None:
+            self._messages = []
+        held = itertools.chain(self._messages[kept:], itertools.repeat(None))
+        shown = [old if old == new else _copy(new) for new, old in zip(stored, held, strict=False)]
+        self._start, self._stored[kept:], self._messages[kept:] = start, stored, shown
+        self._origins[kept:] = [
+            _Origin(entry.position, entry.at, message)
+            for entry, message in zip(entries, shown, strict=True)
+        ]
+
+    def _window_start(self, head: Head) -> int:
+        if self._rounds is None or (self._rounds and self._rounds >= head.rounds):
+            return 0
+        page = min(4 * self._rounds + 1, 500)
+        newest = transcript.read(self._backend, head, 1, head.length, reverse=True, page=page)
+        return next((e.position for e in newest if e.round <= head.rounds - self._rounds), 0)
+
+
+def _plain(entry: Entry) -> Message:
+    """Chat Completions form, with the message's notes only if it has any."""
+    return entry.message | json.loads(entry.notes) if entry.notes else entry.message
+
+
+def _copy(message: Message) -> Message:
+    return {n: v if isinstance(v, str) else copy.deepcopy(v) for n, v in message.items()}

@@ -1,0 +1,81 @@
+"""The settings as keyword arguments, so that editors complete and check them."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from turnkeep.errors import InvalidRequest
+from turnkeep.models import Api
+from turnkeep.rules.messages import Message
+from turnkeep.rules.settings import Settings
+from turnkeep.stores.protocol import Store
+from turnkeep.tools import Runnable, ToolExecutor
+
+ToolLike: TypeAlias = Runnable | Callable[..., Any] | str | Mapping[str, Any]
+
+
+class SettingKeywords(TypedDict, total=False):
+    """Every setting of an agent or a session."""
+
+    provider: str | None
+    model: str | None
+    params: dict[str, Any] | None
+    system: str | None
+    prompt: list[dict[str, Any]] | None
+    variables: dict[str, str | None] | None
+    context_window_size: int | None
+    context_window_step: int
+    max_context_tokens: int
+    summary: dict[str, Any] | None
+    ttl_seconds: int | None
+    tools: Sequence[ToolLike] | None
+    max_steps: int
+    chain: list[dict[str, Any]] | None
+
+
+class SessionKeywords(SettingKeywords, total=False):
+    """What a new session takes."""
+
+    session_id: str | None
+    store: Store | None
+    tenant_id: str
+    user_id: str
+    agent_id: str | None
+    title: str | None
+    metadata: Mapping[str, Any] | None
+    messages: Iterable[Message] | None
+    tool_executor: ToolExecutor | None
+    api: Api | None
+
+
+class TurnKeywords(TypedDict, total=False):
+    """How a message is sent."""
+
+    idempotency_key: str | None
+    variables: Mapping[str, str] | None
+    if_busy: Literal["wait", "reject"]
+    run_tools: bool
+
+
+def check_setting_names(given: Mapping[str, Any]) -> None:
+    _check_names(given, list(Settings.model_fields), list(SessionKeywords.__annotations__))
+
+
+def check_turn_keywords(given: Mapping[str, Any]) -> None:
+    _check_names(given, list(TurnKeywords.__annotations__), [])
+    if given.get("if_busy", "wait") not in ("wait", "reject"):
+        raise InvalidRequest("`if_busy` must be `wait` or `reject`.", param="if_busy")
+    if not isinstance(given.get("idempotency_key"), str | None):
+        raise InvalidRequest("`idempotency_key` must be a string.", param="idempotency_key")
+    for name, value in (given.get("variables") or {}).items():
+        if not isinstance(value, str):
+            raise InvalidRequest(f"The variable `{name}` must be a string.", param="variables")
+
+
+def _check_names(given: Mapping[str, Any], known: list[str], beside: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            others = [other for other in known + beside if other != name]
+            close = None if name in beside else difflib.get_close_matches(name, others, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"Use: {', '.join(known)}."
+            raise TypeError(f"There is no keyword `{name}` here. {hint}")

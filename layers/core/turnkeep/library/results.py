@@ -1,0 +1,43 @@
+"""What a caller gets back besides the reply."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from turnkeep.rules.usage import Usage
+from turnkeep.tools.function import as_text
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseMetadata:
+    """The last turn's response. `usage` sums every model call of that turn."""
+
+    id: str | None
+    model: str
+    finish_reason: str | None
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class PendingCall:
+    """A tool call that a turn waits on. Its methods make the answers that `resume` takes.
+
+    `needs` is `client` for a result, and `user` or `server` for an approval.
+    """
+
+    id: str
+    tool_call_id: str
+    name: str
+    arguments: dict[str, Any]
+    needs: Literal["client", "user", "server"]
+
+    def result(self, value: Any) -> dict[str, Any]:
+        """The call's result. Anything but a string is shown to the model as JSON."""
+        return {"id": self.id, "content": as_text(value)}
+
+    def approve(self, *, by: str | None = None) -> dict[str, Any]:
+        """Let the call run. `by` is recorded."""
+        return {"id": self.id, "approve": True, "by": by}
+
+    def deny(self, reason: str | None = None, *, by: str | None = None) -> dict[str, Any]:
+        """Refuse the call. The model is told the reason."""
+        return {"id": self.id, "approve": False, "by": by, "reason": reason}

@@ -1,0 +1,91 @@
+"""`tools=` in all its forms, parted into the setting and the functions that run here."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from turnkeep.accounts.toolbox import Toolbox
+from turnkeep.errors import InvalidRequest
+from turnkeep.library.keywords import ToolLike
+from turnkeep.rules.settings import Settings, ToolUse
+from turnkeep.stores.protocol import Store
+from turnkeep.tools import Runnable, Tool, ToolExecutor, builtin_tools, executor_tools
+from turnkeep.tools.specs import by_name
+
+
+class Toolset:
+    """A session's tools. The `local` ones are this process's code, so they cannot be stored."""
+
+    def __init__(
+        self, store: Store, given: Sequence[ToolLike] | None, executor: ToolExecutor | None
+    ) -> None:
+        if not isinstance(given, list | tuple | None):
+            raise InvalidRequest("`tools` must be a list.", param="tools")
+        self.executor = executor
+        self._uses: list[dict[str, Any]] = []
+        shipped = builtin_tools()
+        self._toolbox = Toolbox(store, shipped)
+        runnables: list[Runnable] = []
+        schemas: list[Mapping[str, Any]] = []
+        for index, each in enumerate(given or ()):
+            if isinstance(each, str):
+                self._uses.append({"name": each})
+            elif not isinstance(each, Mapping) or "tool" in each:
+                use = dict(each) if isinstance(each, Mapping) else {"tool": each}
+                runnables.append(_runnable(use.pop("tool"), f"tools[{index}]"))
+                self._uses.append(use | {"name": runnables[-1].spec.name})
+            elif each.get("client") or each.keys() <= {"name", "approval"}:
+                self._uses.append(dict(each))
+            elif executor is None:
+                self._uses.append(_described(each) | {"client": True})
+            else:
+                schemas.append(schema := _described(each))
+                self._uses.append({n: schema[n] for n in ("name", "approval") if n in schema})
+        if executor is not None:
+            named = [use.get("name") for use in self._uses]
+            runnables += (listed := executor_tools(executor, schemas))
+            self._uses += [{"name": t.spec.name} for t in listed if t.spec.name not in named]
+        self.local = by_name(tool for tool in runnables if tool not in shipped)
+        Settings.parse({"tools": self._uses})
+
+    @property
+    def setting(self) -> list[str | dict[str, Any]]:
+        return [_short(use) for use in self._uses]
+
+    @property
+    def storable(self) -> list[str | dict[str, Any]]:
+        """The tools that another process, or the HTTP API, can use with no code from this one."""
+        return [_short(use) for use in self._uses if use["name"] not in self.local]
+
+    def guarded_as(self, stored: Sequence[ToolUse]) -> list[str | dict[str, Any]]:
+        """`setting`, but passing a function does not lift an approval that is set on its name."""
+        guards = {u.name: {"approval": u.approval} for u in stored if u.approval}
+        guards = {name: guard for name, guard in guards.items() if name in self.local}
+        return [_short(guards.get(use["name"], {}) | use) for use in self._uses]
+
+    def resolve(self, tenant: str, names: Sequence[str]) -> list[Runnable]:
+        """The functions given here; else the shipped tools and the tenant's granted Lambdas."""
+        others = [name for name in names if name not in self.local]
+        try:
+            found = dict(zip(others, self._toolbox.resolve(tenant, others), strict=True))
+        except InvalidRequest as error:
+            advice = "If it is a Python function, pass it in `tools=`, to `load` as well."
+            raise InvalidRequest(f"{error.message} {advice}", param="tools") from None
+        return [self.local.get(name) or found[name] for name in names]
+
+
+def _runnable(tool: object, param: str) -> Runnable:
+    if hasattr(tool, "spec") and hasattr(tool, "run"):
+        return cast(Runnable, tool)
+    if callable(tool):
+        return Tool(tool)
+    raise InvalidRequest(f"`{param}` must be a function, a tool, a name or a dict.", param=param)
+
+
+def _described(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema in either of OpenAI's forms, flat."""
+    flat = {name: value for name, value in schema.items() if name not in ("type", "function")}
+    return flat | schema["function"] if isinstance(schema.get("function"), dict) else flat
+
+
+def _short(use: dict[str, Any]) -> str | dict[str, Any]:
+    return str(use["name"]) if len(use) == 1 else use

@@ -1,0 +1,147 @@
+"""Running a session object's turns, and keeping it up to date with them."""
+
+import contextvars
+import copy
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from turnkeep.core import history, resuming
+from turnkeep.core.backend import Backend
+from turnkeep.core.events import Event
+from turnkeep.core.head import Head, find_head
+from turnkeep.core.sending import Started
+from turnkeep.core.state import TurnState
+from turnkeep.core.turn import Turn
+from turnkeep.errors import InvalidRequest, NotFound, TurnkeepError
+from turnkeep.rules.messages import Message
+from turnkeep.rules.names import Address
+
+Content: TypeAlias = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class Turns:
+    """The turns of one session object. `ended` is called after each, however it went."""
+
+    def __init__(self, ended: Callable[[], None]) -> None:
+        self.last: Callable[[], dict[str, Any] | None] = lambda: None
+        self._ended = ended
+        self._running: set[Turn] = set()
+
+    def reply(self, started: Started) -> str:
+        """Run to the end or to a wait, and raise the error of a turn that failed."""
+        self._begin(started)
+        try:
+            state: TurnState = started.result()
+            self.last = state.to_dict
+        finally:
+            self._end(started)
+        state.raise_if_failed()
+        return state.reply or ""
+
+    def events(self, started: Started) -> Iterator[Event]:
+        """Run on a thread, so that the turn ends and is stored whether or not anyone reads."""
+        inbox: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
+        self._begin(started)
+        arguments = (self._relay, started, inbox.put)
+        relay = threading.Thread(
+            target=contextvars.copy_context().run, args=arguments, daemon=False
+        )
+        relay.start()
+
+        def read() -> Iterator[Event]:
+            try:
+                while isinstance(event := inbox.get(), Event):
+                    yield event
+                    if event.name == "turn.finished":
+                        return
+                raise event
+            except KeyboardInterrupt:
+                if isinstance(started, Turn):
+                    started.cancel()
+                raise
+            finally:
+                relay.join()
+
+        return read()
+
+    def cancel(self, backend: Backend, address: Address) -> bool:
+        if running := list(self._running):
+            for turn in running:
+                turn.cancel()
+            return True
+        head = find_head(backend, address)
+        if head is None or not head.active_turn_id:
+            return False
+        try:
+            state = resuming.cancel(backend, address, head.active_turn_id)
+        except NotFound:  # It was refused, or its session has just gone.
+            return False
+        self.last = state.to_dict
+        self._ended()
+        return state.record.status != "completed"
+
+    def _relay(self, started: Started, put: Callable[[Event | BaseException], None]) -> None:
+        try:
+            try:
+                for event in filter(None, started.events()):
+                    if event.name == "turn.finished":
+                        self.last = event.data.copy
+                    else:
+                        put(event)
+            finally:
+                self._end(started)
+            put(event)
+        except BaseException as error:  # noqa: BLE001 - raised again by the thread that reads
+            put(error)
+
+    def _begin(self, started: Started) -> None:
+        if isinstance(started, Turn):
+            self._running.add(started)
+
+    def _end(self, started: Started) -> None:
+        if isinstance(started, Turn):
+            self._running.remove(started)
+        self._ended()
+
+
+def as_messages(content: Content) -> list[Message]:
+    """Text or content parts as a user message; messages as they are."""
+    if isinstance(content, str):
+        return [{"role": "user", "content": content}]
+    items = [content] if isinstance(content, Mapping) else content
+    if not isinstance(items, list | tuple):
+        raise InvalidRequest(
+            f"Send text, content parts or messages, not a `{type(content).__name__}`.",
+            param="content",
+        )
+    if any(isinstance(item, Mapping) and "role" in item for item in items):
+        return copy.deepcopy(list(items))
+    return [{"role": "user", "content": copy.deepcopy(list(items))}]
+
+
+def texts(events: Iterator[Event]) -> Iterator[str]:
+    """The text deltas, and then the error of a turn that failed."""
+    for event in events:
+        if event.name == "text.delta":
+            yield event.data["text"]
+        elif event.name == "turn.finished" and event.data["error"]:
+            raise TurnkeepError.from_dict(event.data["error"] | {"turn_id": event.data["id"]})
+
+
+def turn_of(backend: Backend, head: Head, answers: Sequence[resuming.Answer]) -> str:
+    """The turn that made the calls, which has ended if they were answered before."""
+    if not answers:
+        if not head.open:
+            raise InvalidRequest("No turn of this session waits to go on.", param="results")
+        return head.open
+    # A call's id is its message's, with another prefix and the call's number.
+    message_id = "msg" + answers[0].id.removeprefix("call").rpartition("_")[0]
+    try:
+        return history.get_message(backend, head, message_id).turn
+    except NotFound:
+        raise InvalidRequest(
+            f"This session has no call `{answers[0].id}`. Use the `id` from `pending`.",
+            param="results",
+        ) from None

@@ -1,0 +1,218 @@
+import io
+import json
+import random
+
+import pytest
+
+from tests.support.counting import CountingStore
+from tests.support.scripted import ScriptedModel
+from turnkeep import ChatSession, Conflict, InvalidRequest, SessionNotFound
+from turnkeep.stores import MemoryStore
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_create_stores_at_once_and_refuses_an_id_in_use(chats):
+    chats.new()
+    with pytest.raises(SessionNotFound):
+        chats.load()
+    chats.create(messages=[{"role": "system", "content": "Be brief."}, user("hi")])
+    assert (chats.load().system, chats.texts()) == ("Be brief.", ["hi"])
+    with pytest.raises(Conflict, match="in use"):
+        ChatSession.create(chats.client, model="m", session_id="s", store=chats.store)
+
+
+def test_the_list_is_saved_as_it_was_edited(chats, provider):
+    session = chats.create(3)
+    first = session.messages[0]
+    first["content"] = "edited"
+    del session.messages[2:4]
+    session.messages.append(user("added"))
+    assert len(session) == 5
+    session.send("hi")
+    assert provider.last.texts == ["edited", "a1", "u3", "a3", "added", "hi"]
+
+    first["content"] = "edited twice"
+    session.save()
+    assert chats.texts() == ["edited twice", "a1", "u3", "a3", "added", "hi", "OK"]
+    assert session.title == "edited twice"
+
+
+def test_an_edit_deep_in_a_message_counts(chats):
+    session = chats.create(messages=[user([{"type": "text", "text": "old"}])])
+    session.messages[0]["content"][0]["text"] = "new"
+    session.messages[0]["feedback"] = {"rating": 1}
+    session.save()
+    assert chats.load().messages == session.messages
+    assert chats.texts() == [[{"type": "text", "text": "new"}]]
+
+
+def test_a_message_keeps_its_time_when_an_earlier_one_is_edited(chats):
+    session = chats.create(2)
+    before = [message["created_at"] for message in session.export()["messages"]]
+    session.messages[1]["content"] = "edited"
+    assert [message["created_at"] for message in session.export()["messages"]] == before
+
+
+def test_saving_twice_writes_once(chats):
+    session = chats.new(store=(counted := CountingStore(chats.store)))
+    session.messages.append(user("hi"))
+    session.save()
+    counted.reset()
+    session.save()
+    assert (counted.write_units, chats.texts()) == (0, ["hi"])
+
+
+@pytest.mark.parametrize("window", [0, 1, 25])
+def test_save_keeps_the_rounds_that_load_left_unread(chats, window):
+    everything = [message["content"] for message in chats.create(30).messages]
+    loaded = chats.load(context_window_size=window)
+    assert (len(loaded.messages), len(loaded)) == (2 * window, 60)
+    loaded.messages = [user(f"new {n}") for n in range(2 * window + 1)]
+    loaded.save()
+    assert chats.texts() == everything[: 60 - 2 * window] + [m["content"] for m in loaded.messages]
+
+
+def test_clear_covers_unread_rounds_and_keeps_settings(chats, provider):
+    chats.create(5, system="Be brief.", metadata={"a": 1})
+    loaded = chats.load(context_window_size=1)
+    held = loaded.messages
+    loaded.clear()
+    assert (held, loaded.is_empty, chats.texts(), loaded.metadata) == ([], True, [], {"a": 1})
+    loaded.send("hi")
+    assert provider.last.texts == ["Be brief.", "hi"]
+
+
+CHANGES = {
+    "append": lambda session, mark: session.messages.append(user(mark)),
+    "edit": lambda session, mark: session.messages[0].update(content=mark),
+    "metadata": lambda session, mark: session.metadata.update({mark: 1}),
+}
+
+
+@pytest.mark.parametrize("first", CHANGES)
+@pytest.mark.parametrize("second", CHANGES)
+def test_the_second_writer_loses_nothing_of_the_first(chats, first, second):
+    chats.create(1)
+    winner, loser = chats.load(), chats.load()
+    CHANGES[first](winner, "won")
+    winner.save()
+    loser.save()
+    CHANGES[second](loser, "lost")
+    before = winner.export()
+    with pytest.raises(Conflict):
+        loser.save()
+    assert winner.export() == before
+
+    loser.reload()
+    CHANGES[second](loser, "again")
+    loser.save()
+    assert "again" in str(winner.export())
+
+
+def test_an_unsaved_session_does_not_replace_a_stored_one(chats):
+    late = chats.new()
+    late.messages.append(user("late"))
+    chats.create(1)
+    with pytest.raises(Conflict):
+        late.send("hi")
+    assert chats.texts() == ["u1", "a1"]
+
+
+def test_a_bad_message_is_named_and_can_be_mended(chats):
+    session = chats.create(2)
+    session.messages.append({"role": "robot", "content": "beep"})
+    with pytest.raises(InvalidRequest, match=r"messages\[4\].role"):
+        session.save()
+    session.messages[4]["role"] = "user"
+    session.save()
+    assert chats.texts()[-1] == "beep"
+
+
+def test_a_deleted_session_stays_deleted(chats, provider):
+    session, stale = chats.create(1, system="Be brief.", metadata={"a": 1}), chats.load()
+    session.delete()
+    session.delete()
+    session.save()
+    stale.save()
+    with pytest.raises(SessionNotFound):
+        stale.send("hi")
+    with pytest.raises(SessionNotFound):
+        chats.load()
+
+    session.send("afresh")
+    assert (provider.last.texts, chats.load().metadata) == (["Be brief.", "afresh"], {})
+
+
+def test_rewind_and_fork(chats, provider):
+    session = chats.create(3, system="Be brief.")
+    fork = session.fork("f", through_round=2, user_id="ann")
+    session.rewind(1)
+    assert [message["content"] for message in session.messages] == chats.texts() == ["u1", "a1"]
+    session.delete()
+    fork.send("hi")
+    assert provider.last.texts == ["Be brief.", "u1", "a1", "u2", "a2", "hi"]
+    assert len(chats.load("f", user_id="ann")) == 6
+
+
+def test_an_export_comes_back_unchanged(chats):
+    session = chats.create(1, system="Be brief.")
+    session.send("你好")
+    session.export(file := io.StringIO())
+    exported = session.export()
+    assert json.loads(file.getvalue()) == exported
+    copy = chats.create(session_id="copy", messages=exported["messages"])
+    assert copy.export()["messages"] == exported["messages"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_sequence_of_changes_matches_a_plain_list(chats, seed):
+    dice, session, plain = random.Random(seed), chats.create(), []
+    for number in range(25):
+        new, place = user(f"n{number}"), dice.randrange(len(plain) + 1)
+        match dice.choice(["send", "send", "insert", "remove", "rewind", "load", "other", "clear"]):
+            case "send":
+                plain += [new, {"role": "assistant", "content": session.send(new["content"])}]
+            case "other":
+                session.save()
+                plain += [new, {"role": "assistant", "content": chats.load().send(new)}]
+                session.reload()
+            case "insert":
+                plain.insert(place, new)
+                session.messages.insert(place, dict(new))
+            case "remove":
+                del plain[place : place + 2], session.messages[place : place + 2]
+            case "rewind" if starts := [n for n, m in enumerate(plain) if m["role"] == "user"]:
+                session.rewind(len(starts) - 1)
+                del plain[starts[-1] :]
+            case "load":
+                session.save()
+                session = chats.load()
+            case "clear" if number % 3 == 0:
+                session.clear()
+                plain.clear()
+        assert (session.messages, len(session)) == (plain, len(plain))
+    session.save()
+    assert chats.load().messages == plain
+
+
+def test_what_is_read_does_not_grow_with_the_session():
+    def units(rounds):
+        store, model = CountingStore(MemoryStore()), ScriptedModel()
+        messages = [user("x" * 200) for _ in range(rounds)]
+        whole = ChatSession.create(
+            model, model="m", store=store, messages=messages, context_window_size=5
+        )
+        whole.send("warm")
+        store.reset()
+        whole.send("hi")
+        whole.messages.append(user("appended"))
+        whole.save()
+        whole.rewind(whole.rounds - 1)
+        loaded = ChatSession.load(whole.session_id, model, store=store, context_window_size=5)
+        loaded.send(str(len(loaded) > len(loaded.messages)))
+        return store.read_units + store.write_units
+
+    assert units(2000) <= units(300) + 2
