@@ -1,0 +1,253 @@
+"""The body of a request for a response, and the turn that it asks for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from turnkeep.accounts.caller import Caller
+from turnkeep.core.continuing import unmatched_result
+from turnkeep.core.plan import Plan
+from turnkeep.core.records import TurnRequest
+from turnkeep.core.window import Window
+from turnkeep.errors import Forbidden, InvalidRequest
+from turnkeep.http.openai_api.inputs import to_messages, unsupported
+from turnkeep.http.request import Request
+from turnkeep.rules import limits
+from turnkeep.rules.jsontext import check_size
+from turnkeep.rules.messages import is_blank
+from turnkeep.rules.schema import Schema
+from turnkeep.rules.settings import ToolName
+
+_NO_LOGPROBS = "Log probabilities are not returned."
+_REFUSED = {
+    "context_management": "Instead of compaction, give an agent a `summary`.",
+    "prompt": "Keep the prompt in an agent, and name that as `model`.",
+    "max_tool_calls": "Set `max_steps` on an agent.",
+    "top_logprobs": _NO_LOGPROBS,
+    **dict.fromkeys(
+        ("moderation", "access_programs", "background_options", "image", "personality"),
+        "Leave it out.",
+    ),
+    **dict.fromkeys(("prompt_cache_options", "storage_routing"), "Leave it out."),
+}
+_OPTIONS = {
+    *("tool_choice", "parallel_tool_calls", "text", "reasoning", "max_output_tokens"),
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "user"),
+}
+_REPEATED = {"instructions", "metadata", "previous_response_id", "truncation", "store"}
+_FOR_TOKENS = {
+    *("model", "input", "conversation", "previous_response_id", "include", "truncation"),
+    *("store", "stream", "stream_options", "background"),
+}
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Summary = Literal["auto", "concise", "detailed"]
+
+
+class FunctionTool(Schema):
+    """A tool that the client runs."""
+
+    type: Literal["function"]
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_plain(cls, tool: Any) -> Any:
+        if not isinstance(tool, dict):
+            return tool
+        if (kind := tool.get("type", "function")) != "function":
+            raise InvalidRequest(
+                f"Tools of the type `{str(kind)[:60]}` are not supported. Use a `function` tool, "
+                "or an agent with Lambda tools.",
+                param="tools",
+            )
+        extras = ("defer_loading", "output_schema", "allowed_callers", "async")
+        for name in extras:
+            if tool.get(name) and tool[name] != ["direct"]:
+                raise unsupported(f"tools.{name}", "Leave it out.")
+        return {name: value for name, value in tool.items() if name not in extras}
+
+
+class Format(Schema):
+    """The form that the answer must take."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    description: str | None = None
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Format":
+        if self.type == "json_schema" and (not self.name or self.json_schema is None):
+            raise ValueError("`json_schema` needs a `name` and a `schema`")
+        return self
+
+
+class Text(Schema):
+    """Settings for the answer's text."""
+
+    format: Format | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class Reasoning(Schema):
+    """Settings for a reasoning model."""
+
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: Summary | None = None
+    generate_summary: Summary | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: str | None = None
+
+
+class Conversation(Schema):
+    """A conversation, by its id."""
+
+    id: str
+
+
+class Asking(Schema):
+    """OpenAI's request, and `variables` for an agent's prompt."""
+
+    model: Annotated[str, Field(min_length=1, max_length=2048)] | None = None
+    input: str | list[Any] | None = None
+    instructions: str | None = None
+    conversation: str | Conversation | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    background: bool | None = None
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=limits.TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    text: Text | None = None
+    reasoning: Reasoning | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
+    variables: dict[str, str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_supported(cls, body: dict[str, Any]) -> dict[str, Any]:
+        for name in _REFUSED.keys() & body.keys():
+            if body[name]:
+                raise unsupported(name, _REFUSED[name])
+        return {name: value for name, value in body.items() if name not in _REFUSED}
+
+    @model_validator(mode="after")
+    def _agrees(self) -> "Asking":
+        if self.conversation is not None and self.previous_response_id:
+            raise InvalidRequest(
+                "Give `conversation` or `previous_response_id`, not both.", param="conversation"
+            )
+        if self.background and self.store is False:
+            raise InvalidRequest("A `background` response must be stored.", param="store")
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise InvalidRequest(f"`include`: {_NO_LOGPROBS}", param="include")
+        if self.truncation == "disabled" and (self.conversation or self.previous_response_id):
+            raise InvalidRequest(
+                "`truncation: disabled` is not supported with a stored history, which is shown "
+                "through a window. Leave it out, and set `max_context_tokens` on the agent.",
+                param="truncation",
+            )
+        return self
+
+    @property
+    def conversation_id(self) -> str | None:
+        given = self.conversation
+        return given.id if isinstance(given, Conversation) else given
+
+    def agent(self, request: Request) -> str | None:
+        """The agent that `model` names, if it names one."""
+        caller, model = request.caller, self.model
+        if model and caller.by_token:
+            if not caller.may_use(model) or not request.deployment.agents.exists(
+                caller.tenant, model
+            ):
+                raise Forbidden("A user token's `model` must be one of its agents.", param="model")
+            return model
+        return model if model and request.deployment.agents.exists(caller.tenant, model) else None
+
+    def to_turn(self, caller: Caller, agent: str | None) -> TurnRequest:
+        """The turn. Its label holds what a response repeats of its request."""
+        given = self.model_dump(exclude={"input", "tools"}, exclude_none=True, by_alias=True)
+        if self.tools:
+            given["tools"] = [tool.model_dump() for tool in self.tools]
+        given = {name: value for name, value in given.items() if value not in ({}, [], "")}
+        messages = to_messages([] if self.input is None else self.input, "input")
+        if caller.by_token:
+            _check_token(given, messages)
+        if messages and all(is_blank(m) and m["role"] != "tool" for m in messages):
+            raise InvalidRequest("`input` is empty. Give some text or a file.", param="input")
+        options = {name: given[name] for name in given.keys() & _OPTIONS}
+        label = options | {name: given[name] for name in given.keys() & {*_REPEATED, "tools"}}
+        named = {"agent": agent} if agent else {"model": self.model}
+        flags = {"background": self.background, "conversation": self.conversation is not None}
+        label |= {name: value for name, value in (named | flags).items() if value}
+        if self.metadata:
+            check_size(self.metadata, limits.METADATA_BYTES, "metadata")
+        check_size(label, limits.SETTINGS_BYTES, "instructions and tools")
+        additions: dict[str, Any] = {"system": self.instructions} if self.instructions else {}
+        if self.tools:
+            described = (tool.model_dump(exclude={"type"}) for tool in self.tools)
+            additions["tools"] = [tool | {"client": True} for tool in described]
+        return TurnRequest(
+            messages,
+            self.variables or {},
+            overrides={"model": self.model} if self.model and not agent else {},
+            additions=additions,
+            options=options,
+            calls="leave",
+            label=label,
+        )
+
+    def check(self, request: Request, turn: TurnRequest, window: Window, plan: Plan) -> None:
+        """Refuse what, with this history and these settings, would never reach the model."""
+        if not turn.messages and not window.head.count:
+            raise InvalidRequest("There is nothing to answer. Give `input`.", param="input")
+        if (call_id := unmatched_result(request.backend, window, turn.messages)) is not None:
+            raise InvalidRequest(
+                f"No function call is waiting for an output with the `call_id` `{call_id[:100]}`.",
+                param="input",
+            )
+        if self.tools and plan.settings.chain:
+            raise InvalidRequest("This agent is a chain, which takes no `tools`.", param="tools")
+        if self.tool_choice == "required" and not plan.uses:
+            raise InvalidRequest("`tool_choice: required` needs `tools`.", param="tool_choice")
+        if isinstance(choice := self.tool_choice, dict):
+            chosen = choice.get("tools") if choice.get("type") == "allowed_tools" else [choice]
+            offered = [{"type": "function", "name": name} for name in plan.uses]
+            if not isinstance(chosen, list) or not all(tool in offered for tool in chosen):
+                raise InvalidRequest(
+                    '`tool_choice` can name only a tool that is offered, as {"type": "function", '
+                    '"name"}.',
+                    param="tool_choice",
+                )
+
+
+def _check_token(given: dict[str, Any], messages: list[dict[str, Any]]) -> None:
+    if refused := sorted(given.keys() - _FOR_TOKENS):
+        raise Forbidden(
+            f"A user token cannot set `{refused[0]}`. Set it on the agent.", param=refused[0]
+        )
+    if any(message["role"] not in ("user", "tool") for message in messages):
+        raise Forbidden(
+            "A user token can send only user messages and function outputs.", param="input"
+        )
