@@ -1,0 +1,220 @@
+"""`turnkeep sessions import`."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+import click
+
+from turnkeep.accounts.agents import Agents
+from turnkeep.cli import options
+from turnkeep.cli.offline import offline_backend
+from turnkeep.cli.reading import Document, ExportedAgents, read_messages, read_sessions
+from turnkeep.cli.scanning import Scanner, Unreadable
+from turnkeep.cli.terminal import Progress, counted, one_line, say
+from turnkeep.cli.where import Where, where_options
+from turnkeep.core import ids, sessions, transcript
+from turnkeep.core.backend import Backend
+from turnkeep.core.head import read_head
+from turnkeep.core.threads import each
+from turnkeep.errors import Conflict, InvalidRequest, TooLarge
+from turnkeep.rules.jsontext import check_json
+from turnkeep.rules.messages import SYSTEM_ROLES, Message
+from turnkeep.rules.names import DEFAULT, Address
+from turnkeep.rules.settings import Settings
+from turnkeep.tools import Runnable
+
+Outcome = Literal["imported", "present"] | Unreadable
+
+# On AWS a session is mostly waiting, so several are stored at once.
+_TOGETHER = 16
+
+
+@click.command("import")
+@click.argument(
+    "files",
+    metavar="[FILE]...",
+    nargs=-1,
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+)
+@options.tenant
+@click.option(
+    "--user",
+    default=DEFAULT,
+    metavar="NAME",
+    callback=options.checked_name,
+    help="The user of sessions that name none.",
+)
+@click.option("--id", "session_id", help="The file holds only the messages of this one session.")
+@click.option(
+    "--newest-first/--oldest-first",
+    default=None,
+    help="The order of the messages. LangChain's Redis lists are newest first.",
+)
+@options.tools
+@where_options()
+def import_(
+    where: Where,
+    files: Sequence[str],
+    session_id: str | None,
+    tools: list[Runnable],
+    **how: Any,
+) -> None:
+    """Import JSON or JSON Lines, from files or standard input. Harmless twice."""
+    if not files and sys.stdin.isatty():
+        raise click.UsageError("Name a file, or pipe one in.")
+    backend = offline_backend(where.open(), {how["tenant"]: tools})
+    importer = _Importer(backend, width=1 if where.is_embedded else _TOGETHER, **how)
+    try:
+        for name in files or ["-"]:
+            with click.open_file(name, "rb") as file:
+                importer.read("stdin" if name == "-" else name, Scanner(file), session_id)
+    finally:
+        say(importer.summary())
+    if importer.counts["refused"]:
+        raise click.ClickException("Some input was not imported. Fix it, and run this again.")
+
+
+@dataclass
+class _Importer:
+    backend: Backend
+    tenant: str
+    user: str
+    newest_first: bool | None
+    width: int
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def read(self, name: str, scanner: Scanner, session_id: str | None) -> None:
+        size = os.path.getsize(name) if os.path.isfile(name) else 0
+        found = read_sessions(scanner) if session_id is None else read_messages(scanner, session_id)
+        with Progress() as progress:
+            for outcome in self._outcomes(found):
+                if isinstance(outcome, Unreadable):
+                    progress.note(one_line(f"{name}, line {outcome.line:,}: {outcome.message}"))
+                self.counts[outcome if isinstance(outcome, str) else "refused"] += 1
+                share = f", {scanner.bytes_read / size:.0%} of {name}" if size else ""
+                progress.show(counted(self.counts.total(), "session") + share)
+
+    def summary(self) -> str:
+        present, refused = self.counts["present"], self.counts["refused"]
+        parts = [f"Imported {counted(self.counts['imported'], 'session')}"]
+        parts += [f"{present:,} already there"] if present else []
+        return "; ".join(parts + ([f"{refused:,} refused"] if refused else [])) + "."
+
+    def _outcomes(self, found: Iterable[Document | ExportedAgents]) -> Iterator[Outcome]:
+        batch: list[Document] = []
+        try:
+            for item in found:
+                if isinstance(item, ExportedAgents):
+                    self._restore(item)
+                    continue
+                # Of two sessions with one id, the first must be the one that is stored.
+                if any(str(item.fields.get("id")) == str(d.fields.get("id")) for d in batch):
+                    yield from self._store_all(batch)
+                batch.append(item)
+                if len(batch) == self.width:
+                    yield from self._store_all(batch)
+        except Unreadable as error:
+            yield from self._store_all(batch)
+            yield Unreadable(error.line, f"{error.message} The rest was not read.")
+        yield from self._store_all(batch)
+
+    def _store_all(self, batch: list[Document]) -> list[Outcome]:
+        outcomes = each(self._store, batch)
+        batch.clear()
+        return outcomes
+
+    def _store(self, document: Document) -> Outcome:
+        try:
+            return document.fault or self._create(document)
+        except (InvalidRequest, TooLarge, Conflict) as error:
+            return Unreadable(document.line, error.message)
+        finally:
+            if document.messages is not None:
+                document.messages.close()
+
+    def _create(self, document: Document) -> Outcome:
+        messages = self._in_order(document)
+        check_json(document.fields, "The session")
+        given = dict(document.fields)
+        if "id" not in given:
+            raise InvalidRequest("A session needs an `id`, so that a second import can know it.")
+        user = _name(given.pop("user", None))
+        address = Address(self.tenant, self.user if user is None else user, _name(given.pop("id")))
+        about = {name: given.pop(name, None) for name in ("title", "metadata")}
+        agent, created = given.pop("agent", None) or DEFAULT, _time(given.pop("created_at", None))
+        try:
+            sessions.create(
+                self.backend,
+                address,
+                agent=agent,
+                settings=given,
+                messages=messages,
+                created=created,
+                **about,
+            )
+        except Conflict as error:
+            if error.param != "id":
+                raise
+            if not self._holds(address, messages):
+                raise Conflict(
+                    f"The session `{address.id}` exists with other messages, and was left as it "
+                    "is. Delete it first, or give this one another id."
+                ) from None
+            return "present"
+        return "imported"
+
+    def _in_order(self, document: Document) -> Sequence[Message]:
+        messages = document.messages
+        if messages is None and document.fields.keys() & {"role", "type"}:
+            raise InvalidRequest("This is a message. For a file of only messages, give --id.")
+        if messages is None:
+            raise InvalidRequest("A session needs `messages`, as a list.")
+        if self.newest_first is None and document.from_langchain:
+            first, last = messages[0]["role"], messages[-1]["role"]
+            if first == "assistant" and last in ("user", *SYSTEM_ROLES):
+                raise InvalidRequest(
+                    "These messages start with a reply, so they may be newest first, as in Redis. "
+                    "Give --newest-first or --oldest-first."
+                )
+        return messages[::-1] if self.newest_first else messages
+
+    def _holds(self, address: Address, messages: Sequence[Message]) -> bool:
+        """Whether the stored session begins with these messages. It may have gone on since."""
+        head = read_head(self.backend, address)
+        entries = transcript.read_loaded(self.backend, head, 1, head.length)
+        stored = _said(entry.message for entry in entries if entry.role)
+        return all(said == next(stored, None) for said in _said(messages))
+
+    def _restore(self, exported: ExportedAgents) -> None:
+        """Bring the agents that the tenant lacks, since its sessions cannot be stored without."""
+        agents = Agents(self.backend.store)
+        present = agents.export(self.tenant)
+        try:
+            for name, settings in exported.settings.items():
+                if name not in present:
+                    agents.put(self.tenant, name, Settings.parse(settings))
+        except (InvalidRequest, TooLarge) as error:
+            raise Unreadable(exported.line, f"In `agents`: {error.message}") from None
+
+
+def _said(messages: Iterable[Message]) -> Iterator[tuple[Any, ...]]:
+    for message in messages:
+        if message["role"] not in SYSTEM_ROLES:
+            yield message["role"], message.get("content"), message.get("tool_calls")
+
+
+def _name(value: Any) -> Any:
+    """Databases number their sessions and users."""
+    return str(value) if type(value) is int else value
+
+
+def _time(text: Any) -> int | None:
+    try:
+        return None if text is None else ids.from_datetime(datetime.fromisoformat(text))
+    except (TypeError, ValueError):
+        raise InvalidRequest(f"`created_at` must be an ISO 8601 time, not `{text}`.") from None

@@ -1,0 +1,124 @@
+"""Messages as LangChain stores them, put in Chat Completions form."""
+
+from typing import Any
+
+from turnkeep.errors import InvalidRequest
+from turnkeep.rules import limits
+from turnkeep.rules.jsontext import to_json
+from turnkeep.rules.messages import Message
+
+_ROLES = {
+    "human": "user",
+    "ai": "assistant",
+    "system": "system",
+    "tool": "tool",
+    "function": "tool",
+}
+_CALL_BLOCKS = ("tool_use", "tool_call", "invalid_tool_call", "function_call")
+# Only the provider that wrote these could take them back, and a stored message does not name it.
+_REASONING_BLOCKS = ("reasoning", "thinking", "redacted_thinking")
+_EXTRAS = ("id", "usage_metadata", "additional_kwargs", "response_metadata", "artifact")
+
+
+def is_langchain(message: Any) -> bool:
+    """Whether it is from `message_to_dict`, `model_dump` or `dumpd`."""
+    return (
+        isinstance(message, dict)
+        and "type" in message
+        and ("role" not in message or message["type"] == "chat")
+    )
+
+
+def from_langchain(stored: dict[str, Any]) -> Message:
+    """The message. What the model is not shown is kept in its `metadata`, as far as that fits."""
+    try:
+        return _convert(stored)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise InvalidRequest(
+            f"This LangChain message has a part missing or of the wrong type ({error})."
+        ) from None
+
+
+def _convert(stored: dict[str, Any]) -> Message:
+    if stored["type"] == "constructor":
+        kind, data = stored["id"][-1], stored["kwargs"]
+    else:
+        kind, data = stored["type"], stored.get("data", stored)
+    kind = kind.lower().removesuffix("chunk").removesuffix("message")
+    extra = dict(data.get("additional_kwargs") or {})
+    if kind == "chat":
+        role = _ROLES.get(data["role"].lower(), data["role"].lower())
+    elif kind in _ROLES:
+        role = extra.pop("__openai_role__", _ROLES[kind])
+    else:
+        raise InvalidRequest(f"A message needs a `role`, or a LangChain `type`, not `{kind}`.")
+
+    calls = _calls(data, extra)
+    content = data["content"]
+    if isinstance(content, list):
+        left_out = (*_REASONING_BLOCKS, *(_CALL_BLOCKS if calls else ()))
+        blocks = ({"type": "text", "text": b} if isinstance(b, str) else b for b in content)
+        content = [_part(block) for block in blocks if block["type"] not in left_out] or ""
+    fields = {
+        "name": data.get("name"),
+        "tool_calls": calls,
+        "tool_call_id": data["name"] if kind == "function" else data.get("tool_call_id"),
+        "refusal": extra.pop("refusal", None),
+        "metadata": _extras(data | {"additional_kwargs": extra}),
+    }
+    message = {"role": role, "content": (content or None) if calls else content}
+    return message | {name: value for name, value in fields.items() if value}
+
+
+def _calls(data: dict[str, Any], extra: dict[str, Any]) -> list[dict[str, Any]]:
+    """Takes the provider's own copy of the calls out of `extra`. Older versions have no other."""
+    as_sent, lone = extra.pop("tool_calls", None) or [], extra.pop("function_call", None)
+    parsed = [*(data.get("tool_calls") or ()), *(data.get("invalid_tool_calls") or ())]
+    found = (
+        [(call.get("id"), call.get("name") or "", call.get("args")) for call in parsed]
+        or [(c.get("id"), c["function"]["name"], c["function"]["arguments"]) for c in as_sent]
+        or ([(lone["name"], lone["name"], lone["arguments"])] if lone else [])
+    )
+    return [
+        {
+            "id": call_id,
+            "type": "function",
+            "function": {
+                "name": name,
+                "arguments": arguments if isinstance(arguments, str) else to_json(arguments or {}),
+            },
+        }
+        for call_id, name, arguments in found
+    ]
+
+
+def _part(block: dict[str, Any]) -> dict[str, Any]:
+    """A block that has no counterpart is left as it is, to be refused by name."""
+    source = block.get("source") or block
+    data = source.get("base64") or source.get("data")
+    media_type = source.get("mime_type") or source.get("media_type") or ""
+    inline = f"data:{media_type};base64,{data}" if data and media_type else None
+    match block:
+        case {"type": "text" | "text-plain", "text": text}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": str(url)}:
+            return {"type": "image_url", "image_url": {"url": url}}
+        case {"type": "image"} if inline or source.get("url"):
+            return {"type": "image_url", "image_url": {"url": inline or source["url"]}}
+        case {"type": "audio"} if inline:
+            audio_format = media_type.rpartition("/")[2].replace("mpeg", "mp3")
+            return {"type": "input_audio", "input_audio": {"data": data, "format": audio_format}}
+        case {"type": "file" | "document"} if inline:
+            name = block.get("filename") or block.get("extras", {}).get("filename") or "file"
+            return {"type": "file", "file": {"file_data": inline, "filename": name}}
+    return block
+
+
+def _extras(data: dict[str, Any]) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for name in _EXTRAS:
+        if data.get(name):
+            more = kept | {name: data[name]}
+            if len(to_json({"langchain": more}).encode()) <= limits.METADATA_BYTES:
+                kept = more
+    return {"langchain": kept} if kept else {}

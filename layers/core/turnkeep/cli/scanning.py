@@ -1,0 +1,123 @@
+"""Walking through JSON of any size, a value at a time, knowing the line."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from turnkeep.errors import InvalidRequest
+from turnkeep.rules import limits
+
+_CHUNK_BYTES = 256 * limits.KB
+LARGEST_VALUE = 16 * limits.MB
+
+# Joining files leaves their byte-order marks between values.
+_NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+# A number or a word that ends this close to the end of a chunk may have been cut by it.
+_MARGIN = 16
+_decode = json.JSONDecoder().raw_decode
+
+
+class Unreadable(InvalidRequest):
+    """The input cannot be read past `line`."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+class Scanner:
+    """Reads whole values with `json`, and steps into the arrays and objects that hold them."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.line = 1
+        self.bytes_read = 0
+        self._file = file
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+        self._text, self._at = "", 0
+
+    def peek(self) -> str:
+        """The first character of what comes next, or nothing at the end."""
+        while True:
+            found = _NOT_SPACE.search(self._text, self._at)
+            self._advance(found.start() if found else len(self._text))
+            if found or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def value(self) -> Any:
+        """The next value, whole."""
+        self.peek()
+        while True:
+            try:
+                value, end = _decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or self._is_near_end(error.pos)
+                if not (may_be_cut and self._read_more()):
+                    line = self.line + self._text.count("\n", self._at, error.pos)
+                    raise self._invalid(error.msg.removesuffix(" at"), line) from None
+            except (RecursionError, ValueError):
+                raise Unreadable(self.line, "A value is too deep, or a number too long.") from None
+            else:
+                if not (self._is_near_end(end) and self._read_more()):
+                    self._advance(end)
+                    return value
+
+    def elements(self) -> Iterator[None]:
+        """Step into an array. Read one value each time that this yields."""
+        return self._members("[", "]")
+
+    def names(self) -> Iterator[str]:
+        """Step into an object. Read one value for each name."""
+        for _ in self._members("{", "}"):
+            if self.peek() != '"':
+                raise self._invalid("Expecting a name in double quotes", self.line)
+            name = self.value()
+            self._take(":")
+            self.peek()
+            yield name
+
+    def _members(self, opening: str, closing: str) -> Iterator[None]:
+        self._take(opening)
+        if self.peek() == closing:
+            self._take(closing)
+            return
+        while True:
+            self.peek()
+            yield
+            if self._take("," + closing) == closing:
+                return
+
+    def _take(self, allowed: str) -> str:
+        found = self.peek()
+        if not found or found not in allowed:
+            raise self._invalid(f"Expecting {' or '.join(map(repr, allowed))}", self.line)
+        self._at += 1
+        return found
+
+    def _invalid(self, reason: str, line: int) -> Unreadable:
+        return Unreadable(line, f"This is not valid JSON: {reason}.")
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _is_near_end(self, position: int) -> bool:
+        return position > len(self._text) - _MARGIN
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > LARGEST_VALUE:
+            limit = LARGEST_VALUE // limits.MB
+            raise Unreadable(self.line, f"One message or value is over the limit of {limit} MB.")
+        # Doubling keeps the work linear, though a long value is parsed anew after each read.
+        chunk = self._file.read(max(_CHUNK_BYTES, min(held, LARGEST_VALUE + 1 - held)))
+        self.bytes_read += len(chunk)
+        try:
+            more = self._decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            lines = self._text.count("\n", self._at) + error.object.count(b"\n", 0, error.start)
+            raise Unreadable(self.line + lines, "This is not UTF-8. Save it as UTF-8.") from None
+        if chunk:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(chunk)

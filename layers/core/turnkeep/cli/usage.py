@@ -1,0 +1,45 @@
+"""`turnkeep usage`."""
+
+import dataclasses
+from typing import Any
+
+import click
+
+from turnkeep.accounts.meter import Meter
+from turnkeep.accounts.report import UsageReport
+from turnkeep.cli import options
+from turnkeep.cli.terminal import counted, say, show_json, show_list
+from turnkeep.cli.where import Where, where_options
+from turnkeep.rules.limits import PAGE_ITEMS
+
+
+@click.command()
+@options.tenant
+@click.option("--user", metavar="NAME", callback=options.checked_name, help="Only this user's.")
+@click.option("--agent", metavar="NAME", help="Only this agent's.")
+@click.option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC.")
+@click.option("--until", metavar="YYYY-MM-DD", help="The last day.")
+@options.as_json
+@where_options()
+def usage(where: Where, tenant: str, as_json: bool, **asked: Any) -> None:
+    """Report tokens and turns by day, user and agent."""
+    meter = Meter(where.or_empty())
+    if not where.stack:
+        meter.total()  # No worker may be running.
+    report = whole_report(meter, tenant, **asked)
+    if as_json:
+        return show_json(report.to_dict())
+    columns = ["day", "user", "agent", "turns", "input_tokens", "output_tokens", "total_tokens"]
+    rows = [row.to_dict() for row in report.data]
+    show_list(rows, columns, as_json=False, empty=f"No usage by any user of the tenant {tenant}.")
+    return say(f"In all: {counted(report.turns, 'turn')}, {counted(report.total_tokens, 'token')}.")
+
+
+def whole_report(meter: Meter, tenant: str, **asked: Any) -> UsageReport:
+    """A report with every page of its breakdown."""
+    report = meter.report(tenant, limit=PAGE_ITEMS, **asked)
+    rows = list(report.data)
+    while report.next_cursor:
+        report = meter.report(tenant, limit=PAGE_ITEMS, cursor=report.next_cursor, **asked)
+        rows += report.data
+    return dataclasses.replace(report, data=rows)

@@ -1,0 +1,55 @@
+"""`turnkeep users`."""
+
+from pathlib import Path
+
+import click
+
+from turnkeep.accounts.caller import EVERYONE
+from turnkeep.accounts.meter import Meter
+from turnkeep.cli import options
+from turnkeep.cli.exporting import write_export
+from turnkeep.cli.offline import offline_backend
+from turnkeep.cli.terminal import Progress, confirm, counted, note
+from turnkeep.cli.where import Where, where_options
+from turnkeep.core import erasure
+from turnkeep.core.listing import all_sessions
+from turnkeep.rules.names import check_name
+
+
+def _one_user(_: click.Context, __: click.Parameter, user: str) -> str:
+    if user == EVERYONE:
+        raise click.BadParameter("Name one user. `turnkeep tenants` covers them all.")
+    return check_name(user, "user")
+
+
+@click.group()
+def users() -> None:
+    """Export or erase all of a user's data."""
+
+
+@users.command()
+@click.argument("user", callback=_one_user)
+@options.tenant
+@options.output
+@where_options()
+def export(where: Where, user: str, tenant: str, output: Path | None) -> None:
+    """Write a user's usage, limits and sessions as one JSON object."""
+    backend = offline_backend(where.existing())
+    about = {"user": user, **Meter(backend.store).export_user(tenant, user)}
+    write_export(backend, all_sessions(backend, tenant, user), output, about)
+
+
+@users.command()
+@click.argument("user", callback=_one_user)
+@options.tenant
+@options.yes
+@where_options()
+def erase(where: Where, user: str, tenant: str, yes: bool) -> None:
+    """Erase a user's sessions, usage and limits, for good."""
+    backend = offline_backend(where.existing())
+    count = counted(sum(1 for _ in all_sessions(backend, tenant, user)), "session")
+    what = f"the user {user} of the tenant {tenant}, with {count}, from {where}"
+    confirm(f"Erase {what}? It cannot be undone.", yes=yes)
+    with Progress():
+        erasure.erase(backend, tenant, user)
+    note(f"Erased {what}.")
