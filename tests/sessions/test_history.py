@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.backends import App
-from tests.support.conversations import assistant, bare, image, rounds, user
+from tests.support.conversations import assistant, bare, calling, image, result, rounds, user
 from tests.support.scripted import Gate, Say
 from tests.support.stores import dump
 from turnkeep.core import history, sessions
@@ -148,6 +148,26 @@ def test_removing_all_of_the_last_round_frees_its_number(memory_app):
     for message_id in create(app, rounds(2))[2:]:
         history.remove(app.backend, app.address(), message_id)
     assert app.send("again").record.round == 2
+
+
+@pytest.mark.parametrize("gone", [0, 1])
+def test_a_whole_turn_can_be_removed(memory_app, gone):
+    app, inputs = memory_app, [[user("secret")] * 45, [user("secret")]]
+    inputs[1 - gone] = [user("kept")]
+    turn_id = [app.send(messages).record.id for messages in inputs][gone]
+    assert history.remove_turn(app.backend, app.address(), turn_id).count == 2
+    assert app.texts() == ["kept", "OK"]
+    assert "secret" not in repr(dump(app.store))
+    with pytest.raises(NotFound):
+        history.remove_turn(app.backend, app.address(), turn_id)
+
+
+def test_one_call_of_a_step_can_be_removed(memory_app):
+    app = memory_app
+    ids = create(app, [user("q"), calling("a", "b"), result("a", "1"), result("b", "2")])
+    history.remove_call(app.backend, app.address(), ids[1], 0)
+    app.send("next")
+    assert app.model.last.messages == [user("q"), calling("b"), result("b", "2"), user("next")]
 
 
 def test_a_rewind_and_a_send_regenerate(app):

@@ -40,6 +40,17 @@ def test_a_users_sessions_go_by_activity_and_a_tenants_by_creation(app):
     assert [session.head.address.id for session in everyone] == ["a", "b", "d"]
 
 
+def test_a_walk_through_all_sessions_can_stop_and_misses_none_that_becomes_active(app):
+    for name in "abc":
+        sessions.create(app.backend, app.address(name))
+    first, cursor = next(listing.sessions_from(app.backend, TENANT, USER))
+    app.send("hi", "b")
+    rest = [session for session, _ in listing.sessions_from(app.backend, TENANT, USER, cursor)]
+    assert [session.head.address.id for session in (first, *rest)] == ["a", "c", "b"]
+    with pytest.raises(InvalidRequest, match="cursor"):
+        listing.sessions_from(app.backend, TENANT, "bob", cursor)
+
+
 def test_waiting_sessions_are_listed_while_they_wait(app):
     app.agent(tools=[{"name": "pick", "client": True}])
     app.model.script(call("pick"), call("pick"))

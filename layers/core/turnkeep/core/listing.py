@@ -16,10 +16,10 @@ from turnkeep.rules import limits
 from turnkeep.rules.jsontext import to_json
 from turnkeep.rules.names import Address, check_name, digest
 from turnkeep.stores.protocol import Index, Key, Listed
-from turnkeep.stores.scan import entries_of
 
 T = TypeVar("T")
 
+_BATCH = 50
 _LONGEST_CURSOR = 4000
 
 
@@ -42,12 +42,9 @@ def list_sessions(
     """A user's sessions, last active first; with no `user`, the tenant's, newest first."""
     _check_limit(limit)
     index: Index = "waiting" if waiting else "tenant" if user is None else "user"
-    owner = (tenant,) if user is None else (tenant, check_name(user, "user"))
+    owner = _owner(tenant, user)
     group, scope = digest(*owner) if index == "user" else digest(tenant), digest(index, *owner)
-    after = None
-    if cursor is not None:
-        order, partition = _open(cursor, scope, str, str)
-        after = Listed(order, Key(partition, "head"))
+    after = _listed(cursor, scope)
     entries = backend.store.listing(index, group, limit=limit + 1, after=after, reverse=True)
     sessions: list[Session] = []
     size = 0
@@ -74,13 +71,32 @@ def all_sessions(backend: Backend, tenant: str, user: str | None) -> Iterator[Se
     A session that becomes active moves to the end of a user's list that is read oldest first, so
     it is met there, and never missed.
     """
+    return (session for session, _ in sessions_from(backend, tenant, user))
+
+
+def sessions_from(
+    backend: Backend, tenant: str, user: str | None, cursor: str | None = None
+) -> Iterator[tuple[Session, str]]:
+    """As `all_sessions`, each with the cursor that goes on after it."""
     index: Index = "tenant" if user is None else "user"
-    group = digest(tenant) if user is None else digest(tenant, user)
-    seen: set[Key] = set()
-    for entry, session in _sessions_at(backend, entries_of(backend.store, index, group)):
-        if session and entry.key not in seen:
-            seen.add(entry.key)
-            yield session
+    owner = _owner(tenant, user)
+    scope = digest("all", *owner)
+    first = _listed(cursor, scope)
+
+    def entries() -> Iterator[Listed]:
+        after = first
+        while page := backend.store.listing(index, digest(*owner), limit=_BATCH, after=after):
+            yield from page
+            after = page[-1]
+
+    def each_once() -> Iterator[tuple[Session, str]]:
+        seen: set[Key] = set()
+        for entry, session in _sessions_at(backend, entries()):
+            if session and entry.key not in seen:
+                seen.add(entry.key)
+                yield session, _seal(scope, entry.order, entry.key.partition)
+
+    return each_once()
 
 
 def list_messages(
@@ -110,12 +126,23 @@ def list_messages(
 def _sessions_at(
     backend: Backend, entries: Iterable[Listed]
 ) -> Iterator[tuple[Listed, Session | None]]:
-    for batch in batched(entries, 50):
+    for batch in batched(entries, _BATCH):
         items = backend.store.get([entry.key for entry in batch])
         heads = [Head.from_item(item) for item in items if item]
         live = describe(backend, [head for head in heads if not head.is_expired(backend.now())])
         found = {session.head.item_key: session for session in live}
         yield from ((entry, found.get(entry.key)) for entry in batch)
+
+
+def _owner(tenant: str, user: str | None) -> tuple[str, ...]:
+    return (tenant,) if user is None else (tenant, check_name(user, "user"))
+
+
+def _listed(cursor: str | None, scope: str) -> Listed | None:
+    if cursor is None:
+        return None
+    order, partition = _open(cursor, scope, str, str)
+    return Listed(order, Key(partition, "head"))
 
 
 def _check_limit(limit: int) -> None:

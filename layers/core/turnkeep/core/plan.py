@@ -42,6 +42,7 @@ class Plan:
         """`own` are the session's settings. Unless `strict`, a variable may be missing."""
         tenant = head.address.tenant
         settings = agent_settings(backend, tenant, head.agent).overridden(own | request.overrides)
+        settings = settings.extended(**request.additions)
         provider = backend.provider(settings.provider)
         if not (model_name := settings.model or provider.default_model):
             raise InvalidRequest(

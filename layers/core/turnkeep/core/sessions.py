@@ -15,6 +15,7 @@ from turnkeep.core.entries import Entry, check_messages, restore
 from turnkeep.core.head import EMPTY_HISTORY, NO_LEASE, Head, read_head, stored_head
 from turnkeep.core.plan import agent_settings, check_settings, own_settings, settings_key
 from turnkeep.core.publishing import stage
+from turnkeep.core.state import read_record
 from turnkeep.core.summaries import read_summary
 from turnkeep.core.sweep import retire
 from turnkeep.errors import Conflict, InvalidRequest
@@ -182,12 +183,20 @@ def delete(backend: Backend, address: Address) -> None:
 
 
 def fork(
-    backend: Backend, address: Address, to: Address, through_round: int | None = None
+    backend: Backend,
+    address: Address,
+    to: Address,
+    through_round: int | None = None,
+    *,
+    through_turn: str | None = None,
 ) -> Session:
-    """Copy a session, as far as a round. The copy shares nothing, so it outlives its parent."""
+    """Copy a session, as far as a round or a turn. The copy shares nothing with its parent."""
     parent = get(backend, address)
     head = parent.head
-    end = transcript.end_of_round(backend, head, check_round(head, through_round))
+    if through_turn:
+        end = read_record(backend, head, through_turn).end
+    else:
+        end = transcript.end_of_round(backend, head, check_round(head, through_round))
     new = Head.new(to, head.agent, backend.now())
     new = new.but({"configured": head.configured, "lifetime": head.lifetime})
     changes: list[Change] = [Check(head.item_key, head.same("clears", "edits"))]

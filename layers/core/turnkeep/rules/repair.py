@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from turnkeep.rules import limits
 from turnkeep.rules.messages import SYSTEM_ROLES, Message, has_media, is_blank, text_of
 
 NO_RESULT = "No result was recorded for this call. It may or may not have run."
@@ -81,8 +82,15 @@ def _is_object(arguments: str) -> bool:
 def _results(
     calls: Sequence[Mapping[str, Any]], messages: Sequence[Mapping[str, Any]], start: int
 ) -> list[str]:
-    """Each call's result, looked for up to the next message that makes calls."""
+    """Each call's result, looked for up to the next step that makes calls."""
     results: dict[int, str] = {}
+    # OpenAI's API can append a step's calls one by one, and all their results after them.
+    ids = {call.get("id") for call in calls}
+    for message in messages[start : start + limits.TOOLS]:
+        more = message.get("tool_calls")
+        if not more or any(call.get("id") in ids for call in more):
+            break
+        start += 1
     for position in range(start, len(messages)):
         message = messages[position]
         if message.get("tool_calls") or len(results) == len(calls):

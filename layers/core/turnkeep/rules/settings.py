@@ -1,7 +1,7 @@
 """The settings of an agent or a session. A session's value overrides its agent's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -87,6 +87,13 @@ class ChainStep(Schema):
     tool: ToolName | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def messages(self) -> list[dict[str, Any]] | None:
+        """A model step's prompt in its general form. Plain text comes after the history."""
+        if isinstance(self.prompt, str):
+            return [HISTORY, {"role": "user", "content": self.prompt}]
+        return self.prompt
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         _check_variable(self.name)
@@ -130,6 +137,15 @@ class Settings(Schema):
     def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
         """These settings with some replaced; raises `InvalidRequest` if they do not agree."""
         return Settings.parse({**self.given(), **overrides}) if overrides else self
+
+    def extended(self, system: str | None = None, tools: Sequence[Any] = ()) -> "Settings":
+        """These settings, with more of a system prompt and more tools after their own."""
+        more: dict[str, Any] = {}
+        if system:
+            more["system"] = f"{self.system}\n\n{system}" if self.system else system
+        if tools:
+            more["tools"] = [*(self.given().get("tools") or ()), *tools]
+        return self.overridden(more)
 
     def check_size(self) -> None:
         check_size(self.given(), limits.SETTINGS_BYTES, "settings")
