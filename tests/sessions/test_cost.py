@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from tests.support.backends import App
-from tests.support.conversations import rounds, user
+from tests.support.conversations import assistant, rounds, user
 from tests.support.counting import CountingStore
 from turnkeep.core import history, listing, sessions
 from turnkeep.core.export import export_session
@@ -61,6 +61,16 @@ def test_the_cost_does_not_grow_with_the_session(operation):
         costs.append(cost(app.store))
     # A far round is found by bisection, which takes three more reads in the longer session.
     assert costs[1] == pytest.approx(costs[0], abs=3)
+
+
+def test_a_round_that_is_too_long_to_show_is_not_read_whole():
+    costs = []
+    for count in (200, 1800):
+        app = holding([user("go"), *[assistant("still going")] * count])
+        app.send("hi", overrides={"max_context_tokens": 500})
+        assert app.model.last.texts == ["hi"]
+        costs.append(cost(app.store))
+    assert costs[0] == costs[1]
 
 
 @pytest.mark.parametrize("operation", [import_, export, fork])

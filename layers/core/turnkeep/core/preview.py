@@ -11,14 +11,18 @@ from turnkeep.rules.tokens import scaled
 
 
 def preview(backend: Backend, head: Head, request: TurnRequest) -> dict[str, Any]:
-    """The next request. `request.messages` may be empty; a missing variable stays unfilled."""
+    """The next request. `request.messages` may be empty; a missing variable stays unfilled.
+
+    For a chain it is the first model step's, with the outputs of tool steps unfilled.
+    """
     check_messages(request.messages)
     builder = Loaded.read(backend, head).builder(request, strict=False)
     own = list(number(request.messages, head.length, head.rounds, "", backend.now()))
     for entry in own:
         # However many messages a turn is given, they start one round.
         entry.round = min(entry.round, head.rounds + 1)
-    context = builder.build(own)
+    steps = builder.plan.settings.chain or ()
+    context = builder.build(own, next((step.messages for step in steps if step.messages), None))
     summary = builder.summary if context.rounds_summarized else None
     parts = {name: scaled(tokens, context.ratio) for name, tokens in context.parts.items()}
     return {

@@ -1,6 +1,5 @@
 """The history before a turn, read backwards and no further than its window can reach."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from turnkeep.core import transcript
@@ -8,7 +7,7 @@ from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
 from turnkeep.core.head import Head
 from turnkeep.rules import limits
-from turnkeep.rules.window import Size, step_down
+from turnkeep.rules.window import EBB, Size, step_down
 
 _SMALLEST_PAGE, _LARGEST_PAGE = 32, 512
 
@@ -82,8 +81,8 @@ class Window:
 
     def newest_round(self, number: int) -> list[Entry]:
         """The last round's messages, if it has this number."""
-        newest = next(self._rounds(self._end), None) if number <= self.head.rounds else None
-        return newest.entries if newest and newest.number == number else []
+        is_stored = self._end and number <= self.head.rounds and self._at(self._end).round == number
+        return self._round_ending(self._end).entries if is_stored else []
 
     def choose(self, bounds: Bounds, before: int) -> tuple[list[Round], bool]:
         """The rounds before the one numbered `before` to show, newest first, and whether the
@@ -92,17 +91,16 @@ class Window:
         sizes: list[int] = []
         asked = tokens = size = as_before = 0
         oldest = self._end + 1
-        rounds = self._rounds(self._end)
         while oldest > bounds.after + 1 and asked != bounds.rounds:
-            # A window that an outsize turn has nearly emptied fills again, at one cache miss.
-            if oldest == bounds.start and tokens >= bounds.tokens / 3:
+            if oldest == bounds.start and tokens >= bounds.tokens * EBB:
                 if bounds.rounds is None:
                     break
                 # A number of rounds is shown exactly, if it fits after all.
                 as_before = len(chosen)
-            round_ = next(rounds)
+            is_running = self._at(oldest - 1).round >= before
+            round_ = self._round_ending(oldest - 1, None if is_running else bounds)
             oldest = round_.first
-            if round_.number >= before:
+            if is_running:
                 continue
             sizes.append(sum(map(bounds.shown_tokens, round_.entries)))
             tokens += sizes[-1]
@@ -114,15 +112,15 @@ class Window:
             asked += round_.is_asked
         return chosen, False
 
-    def _rounds(self, last: int) -> Iterator[Round]:
-        while last:
-            number = self._at(last).round
-            first = last
-            while first not in (1, self._edge) and self._at(first - 1).round == number:
-                first -= 1
-            entries = [entry for p in range(first, last + 1) if (entry := self._at(p)).role]
-            yield Round(number, first, last, entries)
-            last = first - 1
+    def _round_ending(self, last: int, bounds: Bounds | None = None) -> Round:
+        """A round or, if it is too large for `bounds`, only enough of its end to show that."""
+        number, first, tokens = self._at(last).round, last, 0
+        while first not in (1, self._edge) and self._at(first - 1).round == number:
+            if bounds and (tokens := tokens + bounds.shown_tokens(self._at(first))) > bounds.tokens:
+                break
+            first -= 1
+        entries = [entry for p in range(first, last + 1) if (entry := self._at(p)).role]
+        return Round(number, first, last, entries)
 
     def _at(self, position: int) -> Entry:
         if position < self._first_read:

@@ -11,7 +11,13 @@ M = TypeVar("M", bound=Mapping[str, Any])
 
 # A full window drops to this share of its room at once. It then only grows for many turns, and
 # so repeats a prefix that the provider has cached.
-LOW_WATER = 0.5
+LOW_WATER = 0.4
+
+# One that an outsize turn has left below this share fills again, at the price of one cache miss.
+EBB = 0.25
+
+# The most that stays whole beside a new summary, whatever `keep` says.
+_MOST_KEPT = 0.5
 
 # A summary is asked for at this share of the room, so that it is ready before rounds must go.
 HIGH_WATER = 0.8
@@ -72,7 +78,7 @@ def rounds_to_keep(rounds: Sequence[Size], summary: SummarySettings, room: int) 
     have = tokens = 0
     for kept, size in enumerate(rounds):
         tokens += size.tokens
-        if have >= wanted or tokens > room * LOW_WATER:
+        if have >= wanted or tokens > room * _MOST_KEPT:
             return kept
         have += getattr(size, unit)
     return len(rounds)
