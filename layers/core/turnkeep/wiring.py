@@ -47,6 +47,7 @@ def wire(
         providers.get,
         toolbox.resolve,
         meter=meter,
+        is_agent_cached=agents.cached,
         clock=clock,
         **backend_options,
     )

@@ -55,8 +55,8 @@ class _Resolver:
     def __init__(self, routes: Routes, origins: Collection[str]) -> None:
         self._routes = routes
         self._origins = origins
-        # Bodies are ready as they are. Debugging would print them.
-        self._app = powertools.APIGatewayRestResolver(serializer=lambda body: body, debug=False)
+        # Debugging, which a variable can turn on, would print whole responses.
+        self._app = powertools.APIGatewayRestResolver(serializer=_as_it_is, debug=False)
         for route in routes.all:
             self._app.route(route.path, route.method)(self._entry(route))
         self._app.not_found(lambda _: self._respond(None, {}))
@@ -66,7 +66,7 @@ class _Resolver:
         event = {"httpMethod": method, "path": request.path}
         # `resolve` sets it on a class that all threads share; this one hides that.
         self._app.current_event = APIGatewayProxyEvent(event)
-        self._app.append_context(request=request)
+        self._app.context["request"] = request
         return self._app.resolve(event, cast(Any, None))
 
     def _entry(self, route: Route) -> Callable[..., Any]:
@@ -117,6 +117,10 @@ class _Resolver:
             if not (conflict.retryable and route.method == "GET"):
                 raise
             return route.call(request, parameters)
+
+
+def _as_it_is(body: Any) -> Any:
+    return body
 
 
 def _buffered(response: Response) -> str:

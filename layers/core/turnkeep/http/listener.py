@@ -34,13 +34,15 @@ _SETTINGS: dict[str, Any] = {
 
 
 class _ErrorTask(ErrorTask):
+    request: Any
+    response_headers: Any
+
     def execute(self) -> None:
-        refusal: Any = self.request.error
         error = {
             413: body_too_large(),
             431: TooLarge("The request's headers are past the limit of 256 KB."),
             500: TurnkeepError("turnkeep failed. The operator's logs say where."),
-        }.get(refusal.code, InvalidRequest("The request is not valid HTTP/1.1."))
+        }.get(self.request.error.code, InvalidRequest("The request is not valid HTTP/1.1."))
         body = to_json({"error": error.to_dict()}).encode()
         self.status = f"{error.status} {error.code}"
         self.response_headers.append(("Content-Type", JSON))
@@ -57,6 +59,8 @@ class Listener(TcpWSGIServer):
     """Bound when it is made, which raises `OSError` if the port is taken. `run` serves."""
 
     channel_class = _Channel
+    trigger: Any
+    task_dispatcher: Any
 
     def __init__(self, application: WSGIApplication, port: int) -> None:
         bound = socket.create_server((HOST, port))
@@ -74,7 +78,7 @@ class Listener(TcpWSGIServer):
 
     def add_task(self, task: Any) -> None:
         """A stream holds its thread, so in a pool of fixed size a cancel could wait behind it."""
-        pool: Any = self.task_dispatcher
+        pool = self.task_dispatcher
         with self._growing:
             with pool.lock:
                 threads = len(pool.threads)
@@ -85,8 +89,15 @@ class Listener(TcpWSGIServer):
                 pool.queue.append(task)
                 pool.queue_cv.notify()
 
-    def stop(self, seconds: float) -> None:
-        """From another thread: take no more requests, give open ones `seconds`, and end `run`."""
+    def stop(self, serving: threading.Thread, seconds: float) -> None:
+        """Take no more requests, give open ones `seconds`, and end the thread that is in `run`."""
         self.trigger.pull_trigger(lambda: wasyncore.dispatcher.close(self))
         self.task_dispatcher.shutdown(timeout=seconds)
-        self.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
+        self.trigger.pull_trigger(self._hang_up)
+        serving.join()
+        self.trigger.close()
+
+    def _hang_up(self) -> None:
+        # The trigger stays open, since the thread that asked for this may yet write to it.
+        self.trigger.del_channel()
+        wasyncore.close_all(self._sockets)

@@ -59,8 +59,7 @@ class LocalServer:
         if not self._serving.is_alive():
             return
         until = time.monotonic() + seconds
-        self._listener.stop(seconds)
-        self._serving.join()
+        self._listener.stop(self._serving, seconds)
         self._worker.stop(until - time.monotonic())
 
     def __enter__(self) -> Self:

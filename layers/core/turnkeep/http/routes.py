@@ -43,7 +43,8 @@ class Route:
 
     Its function takes the request, then each path parameter by name, and `body` and `query` if
     it annotates them with a `Schema`. It returns a `Response`, a JSON value, or `None` for a 204.
-    `returns` (a name in `shapes`), `reads` (headers) and `streams` are for the OpenAPI file.
+    The OpenAPI file alone reads `returns` (a name in `shapes`), `reads` (headers), `streams` and
+    `may_defer` (a 202).
     """
 
     method: str
@@ -54,6 +55,7 @@ class Route:
     returns: str | None = None
     reads: tuple[str, ...] = ()
     streams: bool = False
+    may_defer: bool = False
 
     def schema(self, part: Literal["body", "query"]) -> type[Schema] | None:
         return self.function.__annotations__.get(part)
@@ -83,6 +85,7 @@ class _Options(TypedDict, total=False):
     returns: str
     reads: tuple[str, ...]
     streams: bool
+    may_defer: bool
 
 
 class Routes:

@@ -134,7 +134,7 @@ class _Redacted(View):
         )
         first = head.rounds - context["rounds"]
         window = [entry.to_dict() for entry in reversed(page.data) if entry.round > first]
-        hidden = {"tools": [], "summary": None, "redacted": True}
+        hidden: Json = {"tools": [], "summary": None, "redacted": True}
         return _only(context, _CONTEXT) | {"messages": self.messages(window)} | hidden
 
     @cached_property

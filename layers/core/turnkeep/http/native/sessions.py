@@ -28,15 +28,19 @@ Round = Annotated[int, Field(ge=0)]
 routes = Routes()
 
 
-class SessionChange(Settings):
-    """Only what is sent changes. A setting then overrides the agent's."""
-
+class _About(Settings):
     agent: Name = DEFAULT
     title: Annotated[str, Field(max_length=limits.TITLE_LENGTH)] | None = None
     metadata: dict[str, Any] | None = None
 
 
-class NewSession(SessionChange):
+class SessionChange(_About):
+    """Only what is sent changes. The settings in `inherit` follow the agent again."""
+
+    inherit: list[str] = Field(default_factory=list)
+
+
+class NewSession(_About):
     """Leading system messages become the setting `system`. The id is a new UUID by default."""
 
     id: Name | None = None

@@ -4,11 +4,10 @@ from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
 from turnkeep.core import follow, sending
-from turnkeep.core.events import Event
+from turnkeep.core.events import KEEP_ALIVE_SECONDS, Event
 from turnkeep.core.options import Sending
 from turnkeep.core.records import TurnRequest
 from turnkeep.core.resuming import Answer, cancel, resume
-from turnkeep.core.turn import KEEP_ALIVE_SECONDS
 from turnkeep.errors import Forbidden, InvalidRequest, TurnkeepError
 from turnkeep.http.failures import explain
 from turnkeep.http.native.fields import Content, Name, NewMessage, limit_token
@@ -64,7 +63,7 @@ class Resume(_Running):
     results: list[Answer]
 
 
-@routes("POST", TURNS, returns="Turn", reads=("Idempotency-Key",), streams=True)
+@routes("POST", TURNS, returns="Turn", reads=("Idempotency-Key",), streams=True, may_defer=True)
 def send_turn(request: Request, id: str, body: Send) -> Response:
     """Send a message, and run its turn.
 
@@ -106,7 +105,7 @@ def follow_turn(request: Request, id: str, turn_id: str) -> Response:
     return event_stream(_frames(request, view_of(request, address), events, may_be_silent=True))
 
 
-@routes("POST", f"{TURN}/resume", returns="Turn", streams=True)
+@routes("POST", f"{TURN}/resume", returns="Turn", streams=True, may_defer=True)
 def resume_turn(request: Request, id: str, turn_id: str, body: Resume) -> Response:
     """Answer a waiting turn's calls, and run it on.
 

@@ -71,7 +71,7 @@ def export_user(request: Request, user_id: str, query: _Export) -> Response:
     return Response(_gathered(_export(request, about, sessions)), content_type=JSON)
 
 
-@routes("DELETE", USER, needs="key", status=204)
+@routes("DELETE", USER, needs="key", status=204, may_defer=True)
 def erase_user(request: Request, user_id: str) -> Response:
     """Erase a user's sessions and usage.
 

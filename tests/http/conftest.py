@@ -1,0 +1,49 @@
+"""Every answer that a test here gets from a native route is held to the OpenAPI file."""
+
+import json
+import re
+from functools import cache
+
+import httpx2
+import pytest
+from jsonschema import Draft202012Validator
+
+from turnkeep.http.native.service import OPENAPI_FILE
+
+DOCUMENT = json.loads(OPENAPI_FILE.read_text(encoding="utf-8"))
+
+
+@cache
+def validator(reference):
+    return Draft202012Validator({"$ref": reference, "components": DOCUMENT["components"]})
+
+
+def check_described(response):
+    request = response.request
+    path = request.url.raw_path.decode().partition("?")[0]
+    for template, methods in DOCUMENT["paths"].items():
+        operation = methods.get(request.method.lower())
+        if operation and re.fullmatch(re.sub(r"{\w+}", "[^/]+", template), path):
+            break
+    else:
+        return
+    if response.status_code == 500:
+        return
+    described = operation["responses"][str(response.status_code)]
+    if "$ref" in described:
+        described = DOCUMENT["components"]["responses"][described["$ref"].rpartition("/")[2]]
+    if response.headers.get("content-type") == "application/json":
+        schema = described["content"]["application/json"]["schema"]
+        validator(schema["$ref"]).validate(response.json())
+
+
+@pytest.fixture(autouse=True)
+def answers_are_as_described(monkeypatch):
+    send = httpx2.Client.request
+
+    def checked(*arguments, **options):
+        response = send(*arguments, **options)
+        check_described(response)
+        return response
+
+    monkeypatch.setattr(httpx2.Client, "request", checked)
