@@ -1,5 +1,7 @@
+import copy
 import io
 import json
+import pickle
 import random
 
 import pytest
@@ -163,8 +165,8 @@ def test_an_export_comes_back_unchanged(chats):
     session.export(file := io.StringIO())
     exported = session.export()
     assert json.loads(file.getvalue()) == exported
-    copy = chats.create(session_id="copy", messages=exported["messages"])
-    assert copy.export()["messages"] == exported["messages"]
+    again = chats.create(session_id="copy", messages=exported["messages"])
+    assert again.export()["messages"] == exported["messages"]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -216,3 +218,69 @@ def test_what_is_read_does_not_grow_with_the_session():
         return store.read_units + store.write_units
 
     assert units(2000) <= units(300) + 2
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda messages: messages.reverse(),
+        lambda messages: messages.sort(key=lambda message: message["role"]),
+        lambda messages: (messages.pop(), messages.append(user("other"))),
+        lambda messages: (messages.remove(messages[0]), messages.extend([user("other")])),
+        lambda messages: messages[0].setdefault("name", "ann"),
+        lambda messages: messages[1].pop("content"),
+        lambda messages: messages[1].__ior__({"content": "new"}),
+        lambda messages: messages[0]["content"].append({"type": "text", "text": "more"}),
+    ],
+)
+def test_every_way_to_change_the_list_is_noticed(edit):
+    messages = [user([{"type": "text", "text": "hi"}]), {"role": "assistant", "content": "Hello"}]
+    session = ChatSession.create(ScriptedModel(), model="m", messages=messages)
+    edit(session.messages)
+    edit(messages)
+    assert len(session.export()["messages"]) == 2
+    session.reload()
+    assert session.messages == messages
+
+
+def test_a_dict_of_the_callers_can_be_changed_after_it_was_saved(chats):
+    session, added, parts = chats.create(1), user("added"), [{"type": "text", "text": "a"}]
+    session.messages += [added]
+    session.messages[0]["content"] = parts
+    session.send("hi")
+    added["content"] = "changed"
+    session.save()
+    parts[0]["text"] = "b"
+    session.save()
+    assert chats.texts() == [[{"type": "text", "text": "b"}], "a1", "changed", "hi", "OK"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_edits_are_noticed_wherever_their_messages_have_moved(seed):
+    dice, plain = random.Random(seed), [user(f"u{n}") for n in range(12)]
+    session = ChatSession.create(ScriptedModel(), model="m", messages=plain)
+    for number in range(30):
+        kind, here, there = dice.randrange(6), dice.randrange(-6, 6), dice.randrange(-6, 6)
+        for messages in (plain, session.messages):
+            if kind == 0:
+                messages.insert(here, messages.pop(there))
+            elif kind == 1:
+                messages[here], messages[there] = messages[there], messages[here]
+            elif kind == 2:
+                messages.append(messages[here])
+            elif kind == 3:
+                messages[here:there] = [
+                    user(message["content"]) for message in messages[here:there]
+                ]
+            else:
+                messages[here]["content"] = f"edit {number}"
+        if dice.random() < 0.7:
+            session.save()
+            stored = ChatSession.load(session.session_id, ScriptedModel(), store=session.store)
+            assert stored.messages == session.messages == plain
+
+
+def test_a_copy_of_the_list_is_plain_and_apart(chats):
+    session = chats.create(1)
+    for copied in (copy.deepcopy(session.messages), pickle.loads(pickle.dumps(session.messages))):
+        assert (copied, type(copied), type(copied[0])) == (session.messages, list, dict)

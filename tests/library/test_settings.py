@@ -72,6 +72,8 @@ def test_settings_passed_to_load_are_not_stored(chats, provider):
     assert (provider.last.model, provider.last.texts) == ("other", ["Here.", "u3", "a3", "hi"])
     again = chats.load()
     assert (again.system, again.context_window_size, again.model) == ("Stored.", None, "m")
+    with pytest.raises(InvalidRequest, match="configure"):
+        chats.load(ttl_seconds=5)
 
     loaded.system = "Assigned."
     loaded.save()

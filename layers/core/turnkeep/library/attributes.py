@@ -122,13 +122,14 @@ class Attributes:
 
     @property
     def messages(self) -> list[Message]:
-        """The history in Chat Completions form: a plain list, to edit and then `save`."""
+        """The history in Chat Completions form: a list to edit, and then `save`."""
         with self._lock:
             return self._draft.history.messages
 
     @messages.setter
     def messages(self, messages: Iterable[Message]) -> None:
-        self.messages[:] = messages
+        if messages is not self.messages:  # `+=` assigns the list that it has just extended.
+            self.messages[:] = messages
 
     @property
     def rounds(self) -> int:

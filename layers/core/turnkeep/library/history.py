@@ -1,8 +1,9 @@
-"""A session's messages as a plain list, and the edits that were made to it."""
+"""A session's messages as a list, and the edits that were made to it."""
 
-import copy
+import bisect
 import itertools
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from turnkeep.core import history, ids, transcript
@@ -10,6 +11,7 @@ from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry, check_messages
 from turnkeep.core.head import Head, read_head
 from turnkeep.errors import InvalidRequest
+from turnkeep.library.watching import Watch
 from turnkeep.rules.messages import Message
 
 
@@ -31,6 +33,9 @@ class History:
         self._stored: list[Message] = []
         self._origins: list[_Origin] = []
         self._start = 0  # the last position that was left unread
+        self._watch = Watch()
+        # The places of dicts that the caller made. Only comparing shows a change to them.
+        self._unwatched: list[int] = []
 
     @property
     def messages(self) -> list[Message]:
@@ -44,7 +49,9 @@ class History:
 
     @property
     def is_edited(self) -> bool:
-        return self._messages is not None and self._messages != self._stored
+        if self._messages is None:
+            return False
+        return not self._unchanged(self._messages) == len(self._messages) == len(self._stored)
 
     def __len__(self) -> int:
         stored = self.seen.count if self.seen else 0
@@ -53,8 +60,7 @@ class History:
     def save(self, seen: Head) -> Head:
         """Store the list from its first change on."""
         messages = self.messages
-        pairs = zip(messages, self._stored, strict=False)
-        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        same = self._unchanged(messages)
         if same == len(self._stored):
             keep = seen.length
         else:
@@ -80,11 +86,23 @@ class History:
             self._read(head, min(seen.length, head.length) if seen and is_intact else None)
         self.seen = head
 
+    def start_with(self, messages: Iterable[Message]) -> None:
+        """Take a copy of a new session's first messages."""
+        self.messages.extend(self._watch.copy(m, place) for place, m in enumerate(messages))
+
     def reset(self, head: Head | None) -> None:
         """Forget unsaved edits, and start again from `head`."""
         if self._messages is not None:
             self._read(head)
         self.seen = head
+
+    def _unchanged(self, messages: list[Message]) -> int:
+        """How many messages, from the first on, are as they are stored."""
+        stored, both = self._stored, min(len(messages), len(self._stored))
+        first = min(self._watch.first, both)
+        unwatched = self._unwatched[: bisect.bisect_left(self._unwatched, first)]
+        suspects = itertools.chain(unwatched, range(first, both))
+        return next((place for place in suspects if messages[place] != stored[place]), both)
 
     def _read(self, head: Head | None, intact: int | None = None) -> None:
         """Read all that follows the position `intact`, in place: the caller may hold the list."""
@@ -99,14 +117,24 @@ class History:
         entries = [entry for entry in read if entry.role]
         stored = [_plain(entry) for entry in entries]
         if self._messages is None:
-            self._messages = []
+            self._messages = self._watch.new_list()
         held = itertools.chain(self._messages[kept:], itertools.repeat(None))
-        shown = [old if old == new else _copy(new) for new, old in zip(stored, held, strict=False)]
+        shown = [
+            old if old == new else self._watch.copy(new, place)
+            for place, (new, old) in enumerate(zip(stored, held, strict=False), kept)
+        ]
+        known = min(self._watch.first, kept)
         self._start, self._stored[kept:], self._messages[kept:] = start, stored, shown
         self._origins[kept:] = [
             _Origin(entry.position, entry.at, message)
             for entry, message in zip(entries, shown, strict=True)
         ]
+        self._unwatched[bisect.bisect_left(self._unwatched, known) :] = [
+            place
+            for place, message in enumerate(self._messages[known:], known)
+            if not self._watch.covers(message, place)
+        ]
+        self._watch.reset()
 
     def _window_start(self, head: Head) -> int:
         if self._rounds is None or (self._rounds and self._rounds >= head.rounds):
@@ -119,7 +147,3 @@ class History:
 def _plain(entry: Entry) -> Message:
     """Chat Completions form, with the message's notes only if it has any."""
     return entry.message | json.loads(entry.notes) if entry.notes else entry.message
-
-
-def _copy(message: Message) -> Message:
-    return {n: v if isinstance(v, str) else copy.deepcopy(v) for n, v in message.items()}

@@ -67,9 +67,15 @@ def check_turn_keywords(given: Mapping[str, Any]) -> None:
         raise InvalidRequest("`if_busy` must be `wait` or `reject`.", param="if_busy")
     if not isinstance(given.get("idempotency_key"), str | None):
         raise InvalidRequest("`idempotency_key` must be a string.", param="idempotency_key")
-    for name, value in (given.get("variables") or {}).items():
+
+
+def read_variables(variables: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(variables, Mapping | None):
+        raise InvalidRequest("`variables` must be a dict.", param="variables")
+    for name, value in (variables or {}).items():
         if not isinstance(value, str):
             raise InvalidRequest(f"The variable `{name}` must be a string.", param="variables")
+    return dict(variables or {})
 
 
 def _check_names(given: Mapping[str, Any], known: list[str], beside: list[str]) -> None:

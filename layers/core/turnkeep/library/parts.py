@@ -7,6 +7,7 @@ from typing import Any
 from turnkeep.accounts.agents import Agents
 from turnkeep.accounts.providers import Provider, Providers
 from turnkeep.core.backend import Backend
+from turnkeep.errors import InvalidRequest
 from turnkeep.library.chores import Chores
 from turnkeep.library.clients import model_of
 from turnkeep.library.keywords import check_setting_names
@@ -49,6 +50,11 @@ class Parts:
 
     def override(self, given: Mapping[str, Any]) -> None:
         """Take settings that are not to be stored."""
+        if "ttl_seconds" in given:
+            raise InvalidRequest(
+                "`load` stores no setting, and expiry is stored. Use `configure(ttl_seconds=…)`.",
+                param="ttl_seconds",
+            )
         self._overrides, self._tools = self._read(given)
 
     def declare(self, given: Mapping[str, Any], beside: Settings | None = None) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from turnkeep.library.keywords import (
     SettingKeywords,
     TurnKeywords,
     check_turn_keywords,
+    read_variables,
 )
 from turnkeep.library.parts import Parts
 from turnkeep.library.results import PendingCall
@@ -71,7 +72,7 @@ class ChatSession(Attributes):
             raise InvalidRequest("Name the model: `ChatSession(client, model=…)`.", param="model")
         if messages is not None:
             self._draft.check_new()
-            self.messages = messages
+            self._draft.history.start_with(messages)
 
     @classmethod
     def create(cls, client: object, **options: Unpack[SessionKeywords]) -> Self:
@@ -242,7 +243,7 @@ class ChatSession(Attributes):
 
     def _request(self, messages: list[Message], variables: Mapping[str, str] | None) -> TurnRequest:
         overrides = self._parts.overrides(self._agent(), self._draft.own)
-        return TurnRequest(messages, dict(variables or {}), overrides)
+        return TurnRequest(messages, read_variables(variables), overrides)
 
     def _send(self, content: Content, how: TurnKeywords, *, stream: bool) -> sending.Started:
         check_turn_keywords(how)
@@ -262,6 +263,8 @@ class ChatSession(Attributes):
         answers = [resuming.Answer.parse(result) for result in given]
         self.save()
         turn_id = turn_of(backend, read_head(backend, self._address), answers)
+        if not (self._parts.default_model or self.model):
+            self._parts.default_model = get_turn(backend, self._address, turn_id).record.model
         return resuming.resume(backend, self._address, turn_id, answers, how)
 
     def _catch_up(self) -> None:
