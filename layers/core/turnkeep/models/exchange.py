@@ -3,6 +3,9 @@
 The SDK's timeout bounds each read, not their sum, and closing a response does not wake the thread
 that reads it. So a second thread sends the request and then watches the clock, and a call is
 broken off by shutting its socket down.
+
+A call that is not streamed has nobody to break it off and next to no body to wait for, so it is
+spared that thread: its reads are given the time that is left, and the clock is checked after each.
 """
 
 import contextvars
@@ -25,9 +28,9 @@ _CONNECT_SECONDS = 5.0
 class Exchange:
     """The requests of one model call. Leaving the `with` block frees the connection."""
 
-    def __init__(self, client: OpenAI, timeout: float) -> None:
+    def __init__(self, client: OpenAI, timeout: float, *, is_watched: bool) -> None:
         self.stopped: TurnkeepError | None = None
-        self._client, self._timeout = client, timeout
+        self._client, self._timeout, self._is_watched = client, timeout, is_watched
         self._deadline = time.monotonic() + timeout
         self._lock = threading.Lock()
         self._response: httpx2.Response | None = None
@@ -52,6 +55,10 @@ class Exchange:
         """Send once, and return when the headers have come. The SDK's errors pass through."""
         if self.stopped:
             raise self.stopped
+        if not self._is_watched:
+            self._response = self._send(path, body, attempt)
+            self._response.request.extensions["timeout"]["read"] = self._patience
+            return self._response
         arguments = (self._send_and_watch, path, body, attempt)
         threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
         try:
@@ -65,7 +72,11 @@ class Exchange:
     def chunks(self, response: httpx2.Response) -> Iterator[bytes]:
         """The body as it arrives."""
         try:
-            yield from response.iter_bytes()
+            for chunk in response.iter_bytes():
+                yield chunk
+                if not (self._is_watched or self.remaining):
+                    self.stopped = self.timed_out()
+                    break
         except Exception as error:  # noqa: BLE001 - each HTTP library that the SDK takes has its own
             cause = type(error).__name__
             if "Timeout" in cause:
@@ -93,15 +104,15 @@ class Exchange:
         waited = self._timeout - self.remaining
         return ModelTimeout(f"The model provider did not finish its reply in {waited:.3g} s.")
 
+    def _send(self, path: str, body: Json, attempt: int) -> httpx2.Response:
+        options = self._options(attempt)
+        return self._client.post(
+            path, cast_to=httpx2.Response, body=body, options=options, stream=True
+        )
+
     def _send_and_watch(self, path: str, body: Json, attempt: int) -> None:
         try:
-            response = self._client.post(
-                path,
-                cast_to=httpx2.Response,
-                body=body,
-                options=self._options(attempt),
-                stream=True,
-            )
+            response = self._send(path, body, attempt)
         except Exception as error:  # noqa: BLE001 - raised again by the thread that waits
             self._answers.put(error)
             return
@@ -118,10 +129,15 @@ class Exchange:
         except Empty:
             self._stop(self.timed_out())
 
-    def _options(self, attempt: int) -> RequestOptions:
+    @property
+    def _patience(self) -> float:
+        """How long one read may wait."""
         own = self._client.timeout
-        patience = own if isinstance(own, float | int | None) else own.read
-        seconds = max(0.001, min(self.remaining, patience or self._timeout))
+        seconds = own if isinstance(own, float | int | None) else own.read
+        return max(0.001, min(self.remaining, seconds or self._timeout))
+
+    def _options(self, attempt: int) -> RequestOptions:
+        seconds = self._patience
         return {
             "max_retries": 0,  # The SDK would sleep and retry past the deadline.
             "timeout": httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS)),

@@ -39,7 +39,7 @@ class RemoteModel:
     def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
         """Call the provider, streaming if there is a listener."""
         call = self._dialect(request, self._origin)
-        with Exchange(self._client, request.timeout) as exchange:
+        with Exchange(self._client, request.timeout, is_watched=listener is not None) as exchange:
             if listener is not None:
                 listener.on_stop(exchange.hang_up)
             response = self._send(exchange, call, request.model, stream=listener is not None)
