@@ -106,7 +106,9 @@ class Attempt:
             )
 
     def settle(self) -> None:
-        """Wait for the usage items: nothing may be left to run when a Lambda answers."""
+        """Wait for the writes made beside the turn: a Lambda is frozen once it has answered."""
+        if self.events:
+            self.events.close()
         if not self._payments and self.record.attempt == 1:
             self.spend(Usage())
         for payment in self._payments:

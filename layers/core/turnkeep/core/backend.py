@@ -30,6 +30,8 @@ class Backend:
     notify: Callable[[Mapping[str, Any]], None] | None = None
     # Takes ids, timings and counts for logs and metrics; never text.
     observe: Callable[[str, Mapping[str, Any]], None] = lambda event, facts: None
+    # Whether `agent` would answer with no read.
+    is_agent_cached: Callable[[str, str], bool] = lambda tenant, name: True
     lease_seconds: float = 15
     busy_seconds: float = 20
     model_seconds: float = 600

@@ -118,12 +118,9 @@ def _needs(attempt: Attempt, call: Call) -> str | None:
     if record.finish_reason == "length" and not call.arguments.strip():
         raise ToolError(f"`{call.name}` was not run: the reply was cut off before its arguments.")
     spec = _spec(plan, call.name)
-    approved_by = record.approvals.get(call.id, {}).get("needs")
-    if (
-        use.approval
-        and approved_by not in (use.approval, "server")
-        and call.id not in record.started
-    ):
+    given = record.approvals.get(call.id, {}).get("needs")
+    is_approved = given in (use.approval, "server") or call.id in record.started
+    if use.approval and not is_approved:
         needs: str = use.approval
     elif spec.client or (attempt.request.calls == "ask" and not use.approval):
         needs = "client"

@@ -36,7 +36,7 @@ def run_chain(attempt: Attempt, steps: Steps, chain: Sequence[ChainStep]) -> Non
         if step.prompt is None:
             done = _run_tool(attempt, steps, step, attempt.plan.variables | outputs)
         else:
-            done = _ask_model(attempt, steps, step.prompt, outputs, quiet=not is_last)
+            done = _ask_model(attempt, steps, step, outputs, quiet=not is_last)
         output = done["output"]
         record.steps.append(
             {"name": step.name, **done, "output": cut_text(output, _LONGEST_OUTPUT)}
@@ -50,17 +50,11 @@ def run_chain(attempt: Attempt, steps: Steps, chain: Sequence[ChainStep]) -> Non
 
 
 def _ask_model(
-    attempt: Attempt,
-    steps: Steps,
-    prompt: str | list[dict[str, Any]],
-    outputs: Mapping[str, str],
-    *,
-    quiet: bool,
+    attempt: Attempt, steps: Steps, step: ChainStep, outputs: Mapping[str, str], *, quiet: bool
 ) -> dict[str, Any]:
-    messages = [HISTORY, {"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     most = steps.builder.ceiling // 3
     values = attempt.plan.variables | {name: cut_text(text, most) for name, text in outputs.items()}
-    return {"output": text_of(steps.ask(messages, values, quiet=quiet).message)}
+    return {"output": text_of(steps.ask(step.messages, values, quiet=quiet).message)}
 
 
 def _run_tool(

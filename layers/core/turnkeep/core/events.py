@@ -82,6 +82,11 @@ class EventLog:
                 self._store(first, batch)
                 del self._unstored[: len(batch)]
 
+    def close(self) -> None:
+        """Wait for a write that is under way, and leave nothing for a later one."""
+        with self._storing:
+            self._unstored.clear()
+
     def _store(self, first: int, batch: list[str]) -> None:
         key = Key(self._head.events, _sort(self._head, self._turn_id, first + len(batch) - 1))
         ttl = self._backend.now() // SECOND + KEEP_SECONDS

@@ -22,7 +22,7 @@ from turnkeep.rules.names import Address
 from turnkeep.stores.protocol import Change, Check, ConditionFailed, Delete, Put, Update, Value
 
 # How often a holder looks for a cancel, and stores the events that have gathered.
-TICK_SECONDS = 0.75
+TICK_SECONDS = 1.0
 
 # Room is left in each transaction for the head and a turn's other items.
 _CHUNK_ITEMS = 85
@@ -53,6 +53,7 @@ class Lease:
         self.is_lost = False
         self.on_tick: Callable[[], None] = lambda: None
         self._created = created
+        self._is_neglected = False
         self._writes = 0
         self._lock = threading.RLock()
         self._over = threading.Event()
@@ -144,8 +145,8 @@ class Lease:
             self.backend.store.update(Update(key, self.head.changes(NO_LEASE), self._fence))
 
     def neglect(self) -> None:
-        """Stop renewing, so that the lease runs out."""
-        self._over.set()
+        """Stop renewing, so that the lease runs out. It takes no lock, so `__del__` may call it."""
+        self._is_neglected = True
 
     @contextlib.contextmanager
     def given_up_on_error(self) -> Iterator[None]:
@@ -225,6 +226,8 @@ class Lease:
 
     def _beat(self) -> None:
         while not self._over.wait(min(TICK_SECONDS, self.backend.lease_seconds / 4)):
+            if self._is_neglected:
+                return
             # The next tick tries again, and the fence holds either way.
             with contextlib.suppress(StorageUnavailable):
                 self._renew()

@@ -42,8 +42,16 @@ class Loaded:
         }
         keys = {name: item_key for name, item_key in wanted.items() if item_key}
         beside = spawn(backend.store.get, list(keys.values())) if keys else None
+        agent = (head.address.tenant, head.agent)
+        caching = None if backend.is_agent_cached(*agent) else spawn(backend.agent, *agent)
         window = Window(backend, head)
-        window.prefetch()
+        try:
+            window.prefetch()
+        finally:
+            if beside:
+                beside.exception()
+            if caching:
+                caching.exception()
         items = dict(zip(keys, beside.result(), strict=True)) if beside else {}
         summary = Summary.from_item(items.get("summary"))
         return cls(backend, window, own_settings(items.get("settings")), summary, items.get("key"))

@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass, field
 
-from turnkeep.core import ids, jobs
+from turnkeep.core import bodies, ids, jobs
 from turnkeep.core.backend import Backend
 from turnkeep.core.claims import bury_unrecorded, close_open_turn
 from turnkeep.core.head import SECOND, Head, find_head
@@ -48,8 +48,10 @@ class Queueing:
         if self.how.check:
             self.how.check(Window(backend, head), self._plan)
         self._tries += 1
-        if head.enqueued - head.dequeued >= limits.QUEUED_TURNS or self._tries > _MOST_TRIES:
+        if head.enqueued - head.dequeued >= limits.QUEUED_TURNS:
             raise SessionBusy(f"A session queues at most {limits.QUEUED_TURNS:,} turns. Try later.")
+        if self._tries > _MOST_TRIES:
+            raise SessionBusy("Too many turns are being sent to this session at once. Try again.")
         record = TurnRecord(self._turn_id, now, "queued", background=True, label=self.request.label)
         ticket = head.enqueued + 1
         # A foreground send with the same key may have begun, or even ended, since the read.
@@ -70,6 +72,8 @@ class Queueing:
             store.transact(changes)
         except ConditionFailed:
             if not store.get([record_key(head, record.id)])[0]:
+                if record.request_blob:
+                    bodies.delete(store, head, record.request_blob)
                 time.sleep(random.uniform(0, min(0.01 * self._tries, 0.2)))
                 return None
         jobs.wake_for(backend, changes)

@@ -65,15 +65,15 @@ def resume(
         state = read_state(backend, head, read_record(backend, head, turn_id))
         _check_known(state, answers)
         has_news = bool(_news(state.record, answers, how))
-        is_busy = head.is_held(backend.now()) or bool(head.background)
-        is_running = state.record.status == "running"
-        must_await = is_running and not (how.stream or how.background or head.background)
-        has_died = head.open == turn_id and not (is_busy or head.waiting)
-        if not (has_news or has_died or must_await):
+        is_open, is_held = head.open == turn_id, head.is_held(backend.now())
+        has_died = is_open and not (is_held or head.background or head.waiting)
+        is_awaited = state.record.status == "running" and not (how.stream or how.background)
+        if not (has_news or has_died or (is_awaited and not head.background)):
             return Followed(backend, state, how.deadline)
-        if not is_busy and (started := _claim(backend, head, turn_id, answers, how)):
+        if is_held or head.background:
+            patience.pause(for_own_turn=is_open and is_held)
+        elif started := _claim(backend, head, turn_id, answers, how):
             return started
-        patience.pause(for_own_turn=is_running or not is_busy)
 
 
 def cancel(backend: Backend, address: Address, turn_id: str) -> TurnState:
@@ -171,7 +171,8 @@ def _go_on(lease: Lease, record: TurnRecord, answers: Sequence[Answer], how: Sen
     journal = loaded.journal(lease, record, request, is_stored=True)
     for answer in answers:
         _apply(journal, answer, how)
-    if record.pending and record.approvals.keys() <= record.pending.keys() and head.waiting:
+    has_call_to_run = not head.waiting or record.approvals.keys() - record.pending.keys()
+    if record.pending and not has_call_to_run:
         journal.wait()
     elif how.background:
         journal.hand_over()

@@ -140,7 +140,7 @@ class _Send:
         record = None
         if target := how.retry_of or (key and key.target(loaded.key_item, backend.now())):
             record = self._record(lease.head, target)
-            is_dead = record.status == "running"
+            is_dead = record.status == "running" and record.id == lease.head.open
             if not (is_dead or self._resumes(record, lease.head)):
                 return self._follow(lease.head, record)
         elif how.background:

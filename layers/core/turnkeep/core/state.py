@@ -1,6 +1,5 @@
 """A turn as its caller sees it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,9 @@ from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
 from turnkeep.core.head import Head, read_head
 from turnkeep.core.records import TurnRecord, record_key
-from turnkeep.errors import Interrupted, NotFound, TurnkeepError
+from turnkeep.errors import Interrupted, InvalidRequest, NotFound, TurnkeepError
 from turnkeep.rules import limits
+from turnkeep.rules.jsontext import parse_json
 from turnkeep.rules.messages import text_of
 from turnkeep.rules.names import Address
 
@@ -29,8 +29,8 @@ class Call:
     def to_dict(self) -> dict[str, Any]:
         """The call, with its arguments as an object if that is what the model wrote."""
         try:
-            arguments = json.loads(self.arguments or "{}", parse_constant=str)
-        except (ValueError, RecursionError):
+            arguments = parse_json(self.arguments or "{}")
+        except InvalidRequest:
             arguments = self.arguments
         return {
             "id": self.id,
@@ -121,7 +121,7 @@ class TurnState:
         """The Turn of `turn.started`. An event must fit in an item, so it has none of the bulk."""
         turn = TurnState(self.address, self.record).to_dict()
         begun = {"status": "running", "reply": None, "error": None, "finish_reason": None}
-        return turn | begun | {"round": self.record.round, "steps": []}
+        return turn | begun | {"round": self.record.round or None, "steps": []}
 
 
 def find_record(backend: Backend, head: Head, turn_id: str) -> TurnRecord | None:
