@@ -1,0 +1,142 @@
+"""Chains: a fixed list of steps on the same turn."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.backends import App
+from tests.support.script import Fail
+from tests.turns.stage import Link, active_id, cancel, get, names, streamed, text
+from turnkeep.core.journal import OUTCOME_LOST
+from turnkeep.core.threads import spawn
+from turnkeep.errors import StorageUnavailable
+from turnkeep.tools import Tool
+from turnkeep.tools.sql import sql_tools
+
+ROOT = Path(__file__).resolve().parents[2]
+CHINOOK = ROOT.parent / "shared/data/chinook.sqlite"
+
+PLAN = {"name": "plan", "prompt": "Plan: {input}"}
+PAY = {"name": "receipt", "tool": "pay", "arguments": {"amount": 7}}
+ANSWER = {"name": "answer", "prompt": "{input} / {plan} / {receipt}"}
+CHAIN = [PLAN, PAY, ANSWER]
+
+
+def test_each_step_can_use_the_input_the_history_and_earlier_outputs(stored_app):
+    app = stored_app
+    app.send("earlier")
+    app.agent(chain=CHAIN).model.script("a plan", "All paid.")
+    turn = app.send("buy")
+
+    assert [seen.texts for seen in app.model.requests[1:]] == [
+        ["earlier", "OK", "Plan: buy"],
+        ["earlier", "OK", "buy / a plan / paid 7"],
+    ]
+    assert app.texts() == ["earlier", "OK", "buy", "All paid."]
+    assert get(app.other(), turn.record.id).to_dict()["steps"] == [
+        {"name": "plan", "output": "a plan"},
+        {"name": "receipt", "tool": "pay", "arguments": {"amount": 7}, "output": "paid 7"},
+        {"name": "answer", "output": "All paid."},
+    ]
+
+
+def test_braces_in_an_input_or_an_output_stay_text(app):
+    app.agent(chain=CHAIN).model.script("{receipt} {input}")
+    app.send("{plan}")
+    assert app.model.last.text == "{plan} / {receipt} {input} / paid 7"
+
+
+def test_a_tool_step_gets_the_history_as_text_and_may_give_the_reply():
+    app = App(tools=[Tool(lambda said: f"<{said}>", name="echo")])
+    app.send("earlier")
+    app.agent(chain=[{"name": "echo", "tool": "echo", "arguments": {"said": "{history}|{input}"}}])
+    events = streamed(app, 'say "now"')
+    assert text(events) == app.texts()[-1]
+    assert "earlier" in text(events)
+    assert text(events).endswith('|say "now">')
+
+
+def test_only_the_last_step_streams_its_text(app):
+    app.agent(chain=CHAIN).model.script("a plan", "All paid.")
+    events = streamed(app, "buy")
+    begun = [event.data["name"] for event in events if event.name == "step.started"]
+    assert (begun, text(events)) == (["plan", "receipt", "answer"], "All paid.")
+    assert {"tool.called", "tool.finished"} < set(names(events))
+
+
+def test_a_chain_that_fails_before_any_tool_leaves_the_history(app):
+    app.agent(chain=CHAIN).model.script(Fail(500))
+    assert (app.send("buy").record.status, app.texts()) == ("failed", [])
+
+
+def test_a_retry_goes_on_from_the_last_stored_step(stored_app, shop):
+    app = stored_app
+    app.agent(chain=CHAIN).model.script("a plan", Fail(500), "All paid.")
+    assert app.send("buy", key="k").record.status == "failed"
+    assert app.send("buy", key="k").reply == "All paid."
+    assert (app.texts(), len(shop.ran), len(app.model.requests)) == (["buy", "All paid."], 1, 3)
+
+
+def test_a_tool_step_is_not_run_again_when_the_chain_has_been_reordered(app, shop):
+    app.agent(chain=[PAY, PLAN, ANSWER]).model.script(Fail(500))
+    app.send("buy", key="k")
+    assert app.agent(chain=CHAIN).send("buy", key="k").reply == "OK"
+    assert (app.model.last.text, len(shop.ran)) == ("buy / OK / paid 7", 1)
+
+
+def test_a_tool_step_whose_outcome_was_lost_is_not_run_again(app, shop):
+    link = Link(app.store)
+    app.agent(chain=CHAIN)
+    with pytest.raises(StorageUnavailable):
+        app.other(store=link, tools=[Tool(lambda amount: link.cut(), name="pay")]).send(
+            "b", key="k"
+        )
+    app.clock.advance(1)
+    app.send("b", key="k")
+    assert (app.model.last.text, shop.ran) == (f"b / OK / {OUTCOME_LOST}", [])
+
+
+def test_a_cancel_stops_a_chain(app, shop):
+    app.agent(chain=[{"name": "wait", "tool": "slow"}, PAY])
+    ending = spawn(app.send, "buy")
+    shop.gate.wait_for_arrival()
+    cancel(app, active_id(app))
+    assert (ending.result(10).record.status, shop.ran) == ("cancelled", [("slow",)])
+
+
+def test_a_chain_runs_in_the_background(app):
+    turn_id = app.agent(chain=CHAIN).send("buy", background=True).record.id
+    app.work()
+    assert [step["output"] for step in get(app, turn_id).record.steps] == ["OK", "paid 7", "OK"]
+
+
+SALES = "SELECT BillingCountry, ROUND(SUM(Total), 2) FROM Invoice GROUP BY 1 ORDER BY 2 DESC"
+
+
+@pytest.fixture(params=["chat", "responses"])
+def analyst(request, provider):
+    """The example's agent. Where the script has no reply, the model reads out the result."""
+    if not CHINOOK.exists():
+        pytest.skip("chinook.sqlite is absent")
+    provider.default = lambda seen: seen.text.partition("Its result:\n")[2].partition("\n\n")[0]
+    app = App(model=provider.model(request.param), tools=sql_tools(f"sqlite:///{CHINOOK}"))
+    return app.agent(**json.loads((ROOT / "examples/sql/agent.json").read_text()))
+
+
+def test_the_sql_chain_finds_the_country_with_the_highest_sales_and_the_next(analyst, provider):
+    provider.script(f"SQLQuery: ```sql\n{SALES} LIMIT 1;\n```")
+    first = analyst.send("Which country has the highest sales?").reply
+    assert "BillingCountry" in provider.requests[0].texts[0]
+    assert "USA,523.06" in first
+
+    provider.script(f"{SALES} LIMIT 1 OFFSET 1")
+    assert "Canada,303.96" in analyst.send("And the next?").reply
+    asked = provider.requests[2].texts[1:]
+    assert asked == ["Which country has the highest sales?", first, "And the next?"]
+    assert len(analyst.messages()) == 4
+
+
+def test_the_sql_chain_passes_on_the_refusal_of_a_write(analyst, provider):
+    provider.script("DELETE FROM Invoice")
+    assert analyst.send("Forget all sales.").reply.startswith("Error:")
