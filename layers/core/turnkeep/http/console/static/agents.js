@@ -9,7 +9,9 @@ export async function offerAgents(api, me, preferred) {
   const offer = (names) => {
     const chosen = select.value || preferred || names[0];
     const all = [...new Set([...names, chosen])];
-    select.replaceChildren(...all.map((name) => el("option", { value: name, selected: name === chosen }, name)));
+    select.replaceChildren(
+      ...all.map((name) => el("option", { value: name, selected: name === chosen }, name)),
+    );
   };
   offer(me.agents ?? ["default"]);
   if (me.agents) return;

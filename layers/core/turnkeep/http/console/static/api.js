@@ -65,7 +65,8 @@ export class Api {
         if (colon >= 0) {
           fields[line.slice(0, colon)] = line.slice(colon + 1).trim();
         } else {
-          if (fields.data) yield { id: fields.id, name: fields.event, data: parseJson(fields.data) };
+          if (fields.data)
+            yield { id: fields.id, name: fields.event, data: parseJson(fields.data) };
           fields = {};
         }
       }
@@ -77,7 +78,11 @@ export class Api {
       method,
       signal,
       cache: "no-store",
-      headers: { ...this.#headers, ...headers, ...(body && { "Content-Type": "application/json" }) },
+      headers: {
+        ...this.#headers,
+        ...headers,
+        ...(body && { "Content-Type": "application/json" }),
+      },
       body: body && JSON.stringify(body),
     }).catch(unreachable);
     if (response.ok) return response;

@@ -34,7 +34,8 @@ export function pendingNode({ id, name, arguments: given, needs }, me, onAnswer)
   const field = isClient
     ? el("textarea", { "aria-label": "Result", placeholder: "The tool’s result", rows: 2 })
     : el("input", { "aria-label": "Reason", placeholder: "Reason (optional)", maxlength: 500 });
-  const verdict = (approve) => () => onAnswer({ id, approve, by: me.user, reason: field.value || undefined });
+  const verdict = (approve) => () =>
+    onAnswer({ id, approve, by: me.user, reason: field.value || undefined });
   const buttons = isClient
     ? [button("Send result", () => onAnswer({ id, content: field.value }), "button.primary")]
     : [button("Deny", verdict(false)), button("Approve", verdict(true), "button.primary")];
@@ -61,7 +62,11 @@ function stateOf(result, isRunning) {
 
 function argumentsText(given) {
   try {
-    const text = JSON.stringify(typeof given === "string" ? parseJson(given) : (given ?? {}), null, 2);
+    const text = JSON.stringify(
+      typeof given === "string" ? parseJson(given) : (given ?? {}),
+      null,
+      2,
+    );
     return text === "{}" ? "" : text;
   } catch {
     // A model may write anything there.

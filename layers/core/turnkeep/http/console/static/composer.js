@@ -44,7 +44,10 @@ export class Composer {
       event.preventDefault();
       this.#attach(event.clipboardData.files);
     });
-    addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+    addEventListener(
+      "dragover",
+      (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(),
+    );
     addEventListener("drop", (event) => {
       if (!event.dataTransfer.files.length) return;
       event.preventDefault();
@@ -75,7 +78,8 @@ export class Composer {
 
   /** "idle", "busy", or "running" for a turn that can be stopped. Typing is always possible. */
   set state(state) {
-    const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
+    // The body has the focus when the button that had it is gone.
+    const hadFocus = [byId("send"), byId("stop"), document.body].includes(document.activeElement);
     const before = this.#state;
     this.#state = state;
     byId("send").disabled = state !== "idle";
@@ -101,7 +105,9 @@ export class Composer {
     const content = this.#content;
     if (this.#state !== "idle" || !(this.#box.value.trim() || this.#media.length)) return;
     if (new Blob([JSON.stringify(content)]).size > REQUEST_BYTES) {
-      return showError(new Error("This message is over the limit of 4 MB. Shorten it, or remove an image."));
+      return showError(
+        new Error("This message is over the limit of 4 MB. Shorten it, or remove an image."),
+      );
     }
     this.#hold("");
     onSend(content);
@@ -109,7 +115,8 @@ export class Composer {
 
   #attach([...files]) {
     const add = (part) => this.#hold(contentOf(this.#box.value, [...this.#media, part]));
-    for (const file of files) this.#attaching = this.#attaching.then(() => imagePart(file)).then(add, showError);
+    for (const file of files)
+      this.#attaching = this.#attaching.then(() => imagePart(file)).then(add, showError);
   }
 
   #keepDraft() {
@@ -122,12 +129,22 @@ export class Composer {
     this.#media = mediaOf(content);
     this.#box.value = textOf(content);
     const remove = (part) => {
-      this.#hold(contentOf(this.#box.value, this.#media.filter((other) => other !== part)));
+      this.#hold(
+        contentOf(
+          this.#box.value,
+          this.#media.filter((other) => other !== part),
+        ),
+      );
       this.focus();
     };
     byId("attachments").replaceChildren(
       ...this.#media.map((part, index) =>
-        el("li", {}, mediaNode(part), iconButton("close", `Remove attachment ${index + 1}`, () => remove(part))),
+        el(
+          "li",
+          {},
+          mediaNode(part),
+          iconButton("close", `Remove attachment ${index + 1}`, () => remove(part)),
+        ),
       ),
     );
     this.#fit();

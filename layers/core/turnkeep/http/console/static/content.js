@@ -3,11 +3,15 @@
 import { el } from "./dom.js";
 import { image } from "./links.js";
 
-const partsOf = (content) => (typeof content === "string" ? [{ type: "text", text: content }] : (content ?? []));
+const partsOf = (content) =>
+  typeof content === "string" ? [{ type: "text", text: content }] : (content ?? []);
 const isText = (part) => part.type === "text" || part.type === "refusal";
 
 export function textOf(content) {
-  return partsOf(content).filter(isText).map((part) => part[part.type]).join("\n");
+  return partsOf(content)
+    .filter(isText)
+    .map((part) => part[part.type])
+    .join("\n");
 }
 
 export function mediaOf(content) {
@@ -26,7 +30,11 @@ export function excerptOf(content) {
 
 export function mediaNode(part) {
   if (part.type === "image_url") return image(part.image_url.url);
-  return el("span.chip", {}, part.type === "file" ? `File: ${part.file.filename ?? "unnamed"}` : "Audio");
+  return el(
+    "span.chip",
+    {},
+    part.type === "file" ? `File: ${part.file.filename ?? "unnamed"}` : "Audio",
+  );
 }
 
 export function mediaRow(content) {

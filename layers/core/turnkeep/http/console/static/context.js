@@ -18,17 +18,26 @@ export function drawContextNote(text) {
 export function drawContext(context, { session, history }) {
   const first = session.rounds - context.rounds + 1;
   const seen = context.rounds ? roundRange(first, session.rounds) : "No rounds";
-  const tools = (context.tools ?? []).map((tool) => tool.function?.name ?? tool.name);
+  const tools = context.tools.map((tool) => tool.function.name);
   byId("context").replaceChildren(
     el(
       "div",
       {},
       tokenMeter(context),
       el("h3", {}, "In the window", el("span.note", {}, seen)),
-      messageList(context.messages ?? []),
-      tools.length > 0 && el("p.tools", { "aria-label": "Tools" }, tools.map((name) => el("code", {}, name))),
+      messageList(context.messages),
+      context.redacted && el("p.note", {}, "A user token is not shown prompts or tools."),
+      tools.length > 0 &&
+        el(
+          "p.tools",
+          { "aria-label": "Tools" },
+          tools.map((name) => el("code", {}, name)),
+        ),
       el("h3", {}, "Out of the window", el("span.note", {}, first > 1 && roundRange(1, first - 1))),
-      leftOut(context, history.messages.filter((message) => message.role === "user" && message.round < first)),
+      leftOut(
+        context,
+        history.messages.filter((message) => message.role === "user" && message.round < first),
+      ),
     ),
   );
   return first > 1 ? first : 0;
@@ -38,9 +47,20 @@ function tokenMeter({ tokens, max_context_tokens: most, model }) {
   const { total, ...parts } = tokens;
   const used = Object.entries(parts).filter(([, value]) => value > 0);
   return [
-    el("p.figure", {}, el("strong", {}, number(total)), most ? ` of ${number(most)} tokens` : " tokens"),
+    el(
+      "p.figure",
+      {},
+      el("strong", {}, number(total)),
+      most ? ` of ${number(most)} tokens` : " tokens",
+    ),
     most && el("meter", { value: total, max: most, "aria-label": "Tokens in the window" }),
-    el("p.note", {}, [model, ...used.map(([name, value]) => `${name} ${number(value)}`)].filter(Boolean).join(" · ")),
+    el(
+      "p.note",
+      {},
+      [model, ...used.map(([name, value]) => `${name} ${number(value)}`)]
+        .filter(Boolean)
+        .join(" · "),
+    ),
   ];
 }
 
@@ -61,16 +81,28 @@ function messageList(messages) {
 }
 
 function messageRow({ role, content, tool_calls }) {
-  const calls = (tool_calls ?? []).map((call) => `${call.function.name}(${call.function.arguments ?? ""})`);
+  const calls = (tool_calls ?? []).map(
+    (call) => `${call.function.name}(${call.function.arguments ?? ""})`,
+  );
   const text = [textOf(content), ...calls].filter(Boolean).join("\n");
   const summary = [el("span.role", {}, role), el("span.excerpt", {}, excerptOf(text || content))];
-  return el("li", {}, disclosure("details", summary, () => [plainText("p", text), mediaRow(content)]));
+  return el(
+    "li",
+    {},
+    disclosure("details", summary, () => [plainText("p", text), mediaRow(content)]),
+  );
 }
 
 function leftOut({ rounds_left_out: dropped, rounds_summarized: summarized, summary }, questions) {
-  if (!dropped && !summarized) return el("p.note", {}, "Nothing. The model sees the whole conversation.");
+  if (!dropped && !summarized)
+    return el("p.note", {}, "Nothing. The model sees the whole conversation.");
   const row = ({ round, content }) =>
-    el("li", {}, el("span.role", {}, `Round ${number(round)}`), el("span.excerpt", {}, excerptOf(content)));
+    el(
+      "li",
+      {},
+      el("span.role", {}, `Round ${number(round)}`),
+      el("span.excerpt", {}, excerptOf(content)),
+    );
   const facts = [
     summarized > 0 && `The model sees a summary of ${count(summarized, "round")}.`,
     dropped > 0 && `${count(dropped, "round")} left out, and still stored.`,

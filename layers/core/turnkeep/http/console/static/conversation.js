@@ -8,6 +8,8 @@ import { LiveTurn } from "./live.js";
 import { forget, recall, remember } from "./memory.js";
 import { announce, clearError, showError } from "./notices.js";
 
+const WATCH_MS = 3000;
+
 export class Conversation {
   /** The Session, once the server has one. */
   session = null;
@@ -23,7 +25,10 @@ export class Conversation {
   // A send that may or may not have arrived. The same message goes again under the same key.
   #unsure = null;
 
-  /** `view` has `draw`, `drawSoon`, `settle` (after a read of the session) and `giveBack`. */
+  /**
+   * `view` has `draw`, `drawSoon`, `giveBack`, `begin` (a first message has made the session) and
+   * `settle` (the session has been read).
+   */
   constructor(api, me, id, view) {
     Object.assign(this, { me, id, history: new History(api, id) });
     this.#api = api;
@@ -36,14 +41,17 @@ export class Conversation {
 
   /** Read the session, and pick up the turn that this tab or anyone else left running. */
   open() {
-    return this.#work(async () => {
-      const sent = recall(this.#outbox);
-      await this.#read().catch((error) => {
-        if (!sent || error.code !== "not_found") throw error;
-      });
-      if (sent) await this.#deliver(sent);
-      else await this.#pickUp();
-    }, () => this.open());
+    return this.#work(
+      async () => {
+        const sent = recall(this.#outbox);
+        await this.#read().catch((error) => {
+          if (!sent || error.code !== "not_found") throw error;
+        });
+        if (sent) await this.#deliver(sent);
+        else await this.#pickUp();
+      },
+      () => this.open(),
+    );
   }
 
   /** Stop listening. A running turn goes on without us. */
@@ -59,11 +67,14 @@ export class Conversation {
 
   /** Answer one of the calls that the turn waits for. */
   answer(result) {
-    return this.#work(async () => {
-      const { id, round } = this.waiting;
-      const request = { path: `/turns/${id}/resume`, body: { results: [result] } };
-      await this.#finish(await this.#hear({ id, round }, request));
-    }, () => this.open());
+    return this.#work(
+      async () => {
+        const { id, round } = this.waiting;
+        const request = { path: `/turns/${id}/resume`, body: { results: [result] } };
+        await this.#finish(await this.#hear({ id, round }, request));
+      },
+      () => this.open(),
+    );
   }
 
   async stop() {
@@ -71,6 +82,7 @@ export class Conversation {
       // Behind a gateway that does not stream, no event has named the turn yet.
       const id = this.live?.id ?? (await this.#api.get(this.#path())).active_turn_id;
       if (id) await this.#api.call("POST", this.#path(`/turns/${id}/cancel`));
+      if (this.waiting) await this.open();
     } catch (error) {
       this.#fail(error);
     }
@@ -94,7 +106,10 @@ export class Conversation {
         .filter((own) => own.role === "user")
         .map((own) => ({ role: "user", content: own.id === message?.id ? content : own.content }));
       if (!messages.length) throw new Error("This round has no message of yours to send again.");
-      const again = { body: messages.length > 1 ? { messages } : { content: messages[0].content }, key: newId() };
+      const again = {
+        body: messages.length > 1 ? { messages } : { content: messages[0].content },
+        key: newId(),
+      };
       if (inFork) {
         const id = await this.#fork(round - 1);
         remember(`outbox ${id}`, again);
@@ -102,7 +117,10 @@ export class Conversation {
       } else {
         await this.#rewind(round - 1);
         // Only an API key may put a model's words back.
-        sent = { ...again, replaces: this.me.by_token ? null : { round, messages: old, isEdit: Boolean(message) } };
+        sent = {
+          ...again,
+          replaces: this.me.by_token ? null : { round, messages: old, isEdit: Boolean(message) },
+        };
       }
     });
     if (sent) this.#work(() => this.#deliver(sent));
@@ -126,6 +144,20 @@ export class Conversation {
     await task().catch((error) => this.#fail(error, error.retryable && retry));
     [this.#isWorking, this.live] = [false, null];
     this.#view("draw");
+    if (this.waiting) this.#watch(this.waiting);
+  }
+
+  /** Someone else may answer a waiting turn: staff, or the application that runs a client tool. */
+  async #watch(waiting) {
+    await new Promise((wake) => setTimeout(wake, WATCH_MS));
+    if (this.waiting !== waiting || this.#closed.signal.aborted) return;
+    const look = () => this.#api.get(this.#path(`/turns/${waiting.id}`));
+    const turn = document.hidden
+      ? waiting
+      : await look().catch((error) => (error.retryable ? waiting : null));
+    const needs = (own) => own?.pending.map((call) => call.id).join();
+    if (needs(turn) === needs(waiting)) this.#watch(waiting);
+    else this.open();
   }
 
   #fail(error, retry) {
@@ -152,7 +184,10 @@ export class Conversation {
     const input = sent.body.messages ?? [{ role: "user", content: sent.body.content }];
     const known = { id: sent.turnId, round: sent.round ?? (this.session?.rounds ?? 0) + 1, input };
     const request = sent.turnId ? null : { path: "/turns", body: sent.body, key: sent.key };
-    const onStart = ({ id, round }) => remember(this.#outbox, { ...sent, turnId: id, round });
+    const onStart = ({ id, round }) => {
+      remember(this.#outbox, { ...sent, turnId: id, round });
+      if (!this.session) this.#view("begin", input[0].content);
+    };
     let turn;
     try {
       turn = await this.#hear(known, request, onStart);
@@ -166,14 +201,17 @@ export class Conversation {
     if (turn.round === null) await this.#takeBack(sent, input);
     forget(this.#outbox);
     // A turn that failed part way is taken up again by its key, and its tools are not run twice.
-    const goOn = () => this.#work(() => this.#deliver({ body: sent.body, key: sent.key, round: turn.round }));
+    const goOn = () =>
+      this.#work(() => this.#deliver({ body: sent.body, key: sent.key, round: turn.round }));
     await this.#finish(turn, turn.round !== null && goOn);
   }
 
   /** Undo a send that stored nothing: the round that it replaced, and the text that was typed. */
   async #takeBack({ replaces }, input) {
+    const isRestored =
+      replaces && !this.#unsure && (await this.#restore(replaces).catch(() => false));
+    this.#closed.signal.throwIfAborted();
     forget(this.#outbox);
-    const isRestored = replaces && !this.#unsure && (await this.#restore(replaces).catch(() => false));
     if (isRestored && !replaces.isEdit) return;
     for (const message of input.toReversed()) this.#view("giveBack", message.content);
   }
@@ -197,6 +235,8 @@ export class Conversation {
 
   async #finish(turn, retry) {
     if (turn.error) this.#fail(new ApiError(turn.error), turn.error.retryable && retry);
+    else if (turn.finish_reason === "length")
+      this.#fail(new Error("The reply was cut off at the model’s limit."));
     else announce(newsOf(turn));
     try {
       await this.#read();
@@ -215,7 +255,9 @@ export class Conversation {
     const seen = this.history.messages.at(-1).id;
     await this.#read();
     if (this.history.messages.at(-1)?.id !== seen) {
-      throw new Error("This session has changed elsewhere, so nothing was replaced. It is now up to date.");
+      throw new Error(
+        "This session has changed elsewhere, so nothing was replaced. It is now up to date.",
+      );
     }
     await this.#api.call("POST", this.#path("/rewind"), { through_round: throughRound });
     this.history.dropFrom(throughRound + 1);
@@ -224,6 +266,7 @@ export class Conversation {
 }
 
 function newsOf({ status, pending, reply }) {
-  if (status === "waiting") return `Waiting for your answer: ${pending.map((call) => call.name).join(", ")}.`;
+  if (status === "waiting")
+    return `Waiting for your answer: ${pending.map((call) => call.name).join(", ")}.`;
   return status === "cancelled" ? "Stopped." : `Assistant: ${(reply ?? "").slice(0, 2000)}`;
 }

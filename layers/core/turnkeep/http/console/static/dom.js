@@ -25,7 +25,11 @@ export function button(label, onclick, selector = "button") {
 }
 
 export function iconButton(name, label, onclick) {
-  return el("button.tool", { type: "button", title: label, "aria-label": label, onclick }, icon(name));
+  return el(
+    "button.tool",
+    { type: "button", title: label, "aria-label": label, onclick },
+    icon(name),
+  );
 }
 
 /** A `<details>` whose body is built when it is first opened. */

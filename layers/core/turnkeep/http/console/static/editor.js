@@ -29,14 +29,27 @@ export function openEditor(bubble, content, laterRounds, onSend) {
     event.preventDefault();
     send(laterRounds > 0);
   };
-  const box = el("textarea", { "aria-label": "Edited message", dir: "auto", rows: 3, onkeydown }, textOf(content));
+  const box = el(
+    "textarea",
+    { "aria-label": "Edited message", dir: "auto", rows: 3, onkeydown },
+    textOf(content),
+  );
   const choices = laterRounds
     ? [
         button(`Replace, and drop ${count(laterRounds, "later round")}`, () => send(false)),
         button("Send in a fork", () => send(true), "button.primary"),
       ]
-    : [button("Send in a fork", () => send(true)), button("Replace", () => send(false), "button.primary")];
-  const form = el("fieldset.editor", {}, mediaRow(content), box, el("div.buttons", {}, button("Cancel", close), choices));
+    : [
+        button("Send in a fork", () => send(true)),
+        button("Replace", () => send(false), "button.primary"),
+      ];
+  const form = el(
+    "fieldset.editor",
+    {},
+    mediaRow(content),
+    box,
+    el("div.buttons", {}, button("Cancel", close), choices),
+  );
   bubble.hidden = true;
   bubble.after(form);
   box.focus();

@@ -28,7 +28,9 @@ export class History {
     const joins = joint >= 0 && page.next_cursor !== null;
     // A message that is the same object as before is not drawn again.
     const fresh = page.data.map((message) =>
-      JSON.stringify(known.get(message.id)) === JSON.stringify(message) ? known.get(message.id) : message,
+      JSON.stringify(known.get(message.id)) === JSON.stringify(message)
+        ? known.get(message.id)
+        : message,
     );
     this.messages = joins ? [...this.messages.slice(0, joint), ...fresh] : fresh;
     if (!joins) this.#cursor = page.next_cursor;

@@ -8,7 +8,9 @@ const LONGEST_SIDE = 2048;
 
 export async function imagePart(file) {
   const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`“${file.name}” is not an image that this browser can read. Use PNG, JPEG, GIF or WebP.`);
+    throw new Error(
+      `“${file.name}” is not an image that this browser can read. Use PNG, JPEG, GIF or WebP.`,
+    );
   });
   const isFit = TYPES_MODELS_TAKE.includes(file.type) && file.size <= LARGEST_BYTES;
   const url = await dataUrl(isFit ? file : await shrunk(bitmap));
@@ -18,7 +20,10 @@ export async function imagePart(file) {
 
 function shrunk(bitmap) {
   const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
-  const canvas = new OffscreenCanvas(Math.ceil(bitmap.width * scale), Math.ceil(bitmap.height * scale));
+  const canvas = new OffscreenCanvas(
+    Math.ceil(bitmap.width * scale),
+    Math.ceil(bitmap.height * scale),
+  );
   const pen = canvas.getContext("2d");
   // JPEG would turn what is transparent black.
   pen.fillStyle = "white";

@@ -6,7 +6,8 @@ import { image, link } from "./links.js";
 // Bounds both the depth of the result and the search for a closing mark's partner.
 const MOST_OPEN = 12;
 
-const MARK = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|<https?:\/\/[^\s<>]+>|https?:\/\/[^\s<>[\]`"　-〿＀-･]+/g;
+const MARK =
+  /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|<https?:\/\/[^\s<>]+>|https?:\/\/[^\s<>[\]`"\u3000-\u303f\uff00-\uff65]+/g;
 const TARGET = /\(([^\s()]*(?:\([^\s()]*\)[^\s()]*){0,8})(?: "[^"\n]*")?\)/y;
 const WORD = /[\p{L}\p{N}]/u;
 
@@ -105,7 +106,8 @@ function tickFinder(text) {
 function joined(pieces) {
   const result = [];
   for (const piece of pieces) {
-    if (typeof piece === "string" && typeof result.at(-1) === "string") result.push(result.pop() + piece);
+    if (typeof piece === "string" && typeof result.at(-1) === "string")
+      result.push(result.pop() + piece);
     else result.push(piece);
   }
   return result;

@@ -9,7 +9,11 @@ const EMBEDDED_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/;
 export function link(address, label) {
   const url = URL.canParse(address) ? new URL(address) : null;
   if (!SCHEMES.has(url?.protocol)) return el("span", {}, label);
-  return el("a", { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" }, label);
+  return el(
+    "a",
+    { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" },
+    label,
+  );
 }
 
 /** An embedded image, or a link to a remote one: to fetch it would tell its host what the URL holds. */

@@ -47,18 +47,24 @@ export class LiveTurn {
         .filter((result) => result.step === step)
         .map((result) => ({ ...result, role: "tool" }));
     if (storedSteps) {
-      messages.push(...resultsOf(storedSteps).filter((result) => !answered.has(result.tool_call_id)));
+      messages.push(
+        ...resultsOf(storedSteps).filter((result) => !answered.has(result.tool_call_id)),
+      );
     }
     for (const [step, { calls, ...said }] of this.#steps) {
       if (step <= storedSteps) continue;
-      const tool_calls = [...calls.values()].map((call) => ({ id: call.tool_call_id, function: call }));
+      const tool_calls = [...calls.values()].map((call) => ({
+        id: call.tool_call_id,
+        function: call,
+      }));
       messages.push({ ...said, role: "assistant", tool_calls }, ...resultsOf(step));
     }
     return messages;
   }
 
   #step(step) {
-    if (!this.#steps.has(step)) this.#steps.set(step, { content: "", reasoning: "", calls: new Map() });
+    if (!this.#steps.has(step))
+      this.#steps.set(step, { content: "", reasoning: "", calls: new Map() });
     return this.#steps.get(step);
   }
 }

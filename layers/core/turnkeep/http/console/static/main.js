@@ -4,6 +4,7 @@ import { fromAddress, linkTo, replaceAddress } from "./address.js";
 import { offerAgents } from "./agents.js";
 import { newId, sessionPath } from "./api.js";
 import { Composer } from "./composer.js";
+import { excerptOf } from "./content.js";
 import { drawContext, drawContextNote } from "./context.js";
 import { Conversation } from "./conversation.js";
 import { byId } from "./dom.js";
@@ -12,7 +13,7 @@ import { isOpen, setUpPanes } from "./panes.js";
 import { SessionList, titleOf } from "./sessions.js";
 import { signIn, signOut } from "./signin.js";
 import { Transcript } from "./transcript.js";
-import { drawUsage } from "./usage.js";
+import { showUsage } from "./usage.js";
 
 // A link with a key, followed while the page is open, changes nothing but the address.
 addEventListener("hashchange", () => fromAddress("key") !== null && location.reload());
@@ -28,6 +29,7 @@ function openFromAddress() {
   conversation?.close();
   conversation = new Conversation(api, me, id || newId(), {
     draw,
+    begin,
     settle,
     drawSoon: () => transcript.drawSoon(),
     giveBack: (content) => composer.giveBack(content),
@@ -58,8 +60,18 @@ function draw() {
   byId("session-agent").textContent = session?.agent ?? "";
   byId("agent-choice").hidden = Boolean(session) || isBusy;
   byId("session-actions").hidden = !session || !me.manage;
-  composer.state = live ? "running" : isBusy ? "busy" : "idle";
   transcript.draw();
+  composer.state = live ? "running" : isBusy ? "busy" : "idle";
+}
+
+/** List a new session while its first turn runs, before the server has a title for it. */
+function begin(content) {
+  sessions.put({
+    id: conversation.id,
+    title: excerptOf(content),
+    rounds: 1,
+    updated_at: new Date().toISOString(),
+  });
 }
 
 function settle() {
@@ -72,7 +84,7 @@ function settle() {
 async function inspect() {
   const { session } = conversation;
   if (!isOpen("inspector")) return transcript.markWindow(0);
-  if (!me.by_token) drawUsage(api, me);
+  if (!me.by_token) showUsage(api, me);
   if (!session) return;
   try {
     const context = await api.get(sessionPath(session.id, "/context"));
@@ -95,7 +107,7 @@ async function remove() {
 
 byId("app").hidden = false;
 byId("who").textContent = me.user;
-byId("tenant").textContent = `${me.tenant} · ${me.by_token ? "user token" : "API key"}`;
+byId("tenant").textContent = `Tenant ${me.tenant}`;
 byId("usage-section").hidden = byId("rename").hidden = me.by_token;
 byId("rename").addEventListener("click", () => rename().catch(showError));
 byId("delete").addEventListener("click", () => remove().catch(showError));

@@ -6,6 +6,7 @@ import { copyButton, plainText } from "./text.js";
 
 // With these, the work is at most a fixed multiple of a bounded text.
 const MOST_CHARACTERS = 60_000;
+const MOST_MARKS = 8000;
 const MOST_DEPTH = 8;
 const MOST_COLUMNS = 64;
 
@@ -17,15 +18,27 @@ const TASK = /^\[([ xX])\] /;
 
 /** Show `text` in `parent`. As a text grows, only its last block is built again. */
 export function drawMarkdown(parent, text) {
-  const lines = text.slice(0, MOST_CHARACTERS).split(/\r\n?|[\n\u2028\u2029]/);
+  const limit = affordable(text);
+  const lines = text.slice(0, limit).split(/\r\n?|[\n\u2028\u2029]/);
   const items = blocks(lines, 0).map(({ start, end, build }) => ({
     key: `${start} ${lines.slice(start, end).join("\n")}`,
     build,
   }));
-  if (text.length > MOST_CHARACTERS) {
-    items.push({ key: text.length, build: () => plainText("p", text.slice(MOST_CHARACTERS)) });
+  if (text.length > limit) {
+    items.push({ key: text.length, build: () => plainText("p", text.slice(limit)) });
   }
   reconcile(parent, items);
+}
+
+/** How much of a text to read as Markdown. Each mark may become an element to lay out. */
+function affordable(text) {
+  let marks = 0;
+  for (const { index } of text
+    .slice(0, MOST_CHARACTERS)
+    .matchAll(/[\r\n\u2028\u2029|*_~`[>]|[-+.)] /g)) {
+    if (++marks > MOST_MARKS) return index;
+  }
+  return MOST_CHARACTERS;
 }
 
 // Each kind of block takes the lines and a place. If one of its kind starts there, it returns
@@ -35,7 +48,7 @@ const KINDS = [fence, heading, rule, quote, list, table];
 function blocks(lines, depth) {
   const found = [];
   let paragraph = null;
-  for (let at = 0; at < lines.length; ) {
+  for (let at = 0; at < lines.length;) {
     const block = blockAt(lines, at, depth);
     if (block || !lines[at].trim()) {
       paragraph = null;
@@ -44,7 +57,8 @@ function blocks(lines, depth) {
       paragraph.end++;
     } else {
       const own = { start: at, end: at + 1 };
-      own.build = () => el("p", { dir: "auto" }, inline(lines.slice(own.start, own.end).join("\n").trim()));
+      own.build = () =>
+        el("p", { dir: "auto" }, inline(lines.slice(own.start, own.end).join("\n").trim()));
       found.push((paragraph = own));
     }
     at = block?.end ?? at + 1;
@@ -78,11 +92,19 @@ function fence(lines, at) {
   const closes = (line) => line.trim().startsWith(marks) && /^(`+|~+)$/.test(line.trim());
   const last = endOf(lines, at + 1, (line) => !closes(line));
   const build = () => {
-    const code = lines.slice(at + 1, last).map((line) => outdent(line, indent.length)).join("\n");
+    const code = lines
+      .slice(at + 1, last)
+      .map((line) => outdent(line, indent.length))
+      .join("\n");
     return el(
       "figure.code",
       {},
-      el("figcaption", {}, el("span", {}, language.trim()), copyButton("Copy code", () => code)),
+      el(
+        "figcaption",
+        {},
+        el("span", {}, language.trim()),
+        copyButton("Copy code", () => code),
+      ),
       el("pre", { tabindex: 0 }, el("code", {}, code)),
     );
   };
@@ -97,7 +119,12 @@ function heading(lines, at) {
 }
 
 function rule(lines, at) {
-  return /^(-{3,}|\*{3,}|_{3,})$/.test(lines[at].replaceAll(" ", "")) && { end: at + 1, build: () => el("hr") };
+  return (
+    /^(-{3,}|\*{3,}|_{3,})$/.test(lines[at].replaceAll(" ", "")) && {
+      end: at + 1,
+      build: () => el("hr"),
+    }
+  );
 }
 
 function quote(lines, at, depth) {
@@ -111,19 +138,28 @@ function list(lines, at, depth) {
   if (!first) return null;
   const isNumbered = (item) => item[2].length > 1;
   // Models indent by two, three or four spaces, whatever the width of the marker.
-  const isInside = (line) => !line.trim() || line[0] === "\t" || indentOf(line) >= first[1].length + 2;
+  const isInside = (line) =>
+    !line.trim() || line[0] === "\t" || indentOf(line) >= first[1].length + 2;
   const items = [];
   let end = at;
-  for (let item = first; item && isNumbered(item) === isNumbered(first); item = ITEM.exec(lines[end] ?? "")) {
+  for (
+    let item = first;
+    item && isNumbered(item) === isNumbered(first);
+    item = ITEM.exec(lines[end] ?? "")
+  ) {
     const start = end;
     end = endOf(lines, start + 1, isInside);
-    const rest = lines.slice(start + 1, end).map((line) => outdent(line, line[0] === "\t" ? 1 : item[0].length));
+    const rest = lines
+      .slice(start + 1, end)
+      .map((line) => outdent(line, line[0] === "\t" ? 1 : item[0].length));
     items.push([lines[start].slice(item[0].length).replace(TASK, tick), ...rest]);
     if (end < lines.length && rule(lines, end)) break;
   }
   const build = () => {
     const children = items.map((item) => el("li", {}, nested(item, depth)));
-    return isNumbered(first) ? el("ol", { start: parseInt(first[2], 10) }, children) : el("ul", {}, children);
+    return isNumbered(first)
+      ? el("ol", { start: parseInt(first[2], 10) }, children)
+      : el("ul", {}, children);
   };
   return { end, build };
 }
@@ -136,11 +172,17 @@ function table(lines, at) {
   const fits = head.length === rules.length && head.length <= MOST_COLUMNS;
   if (!fits || !rules.every((cell) => /^:?-+:?$/.test(cell))) return null;
   const end = endOf(lines, at + 2, (line) => line.includes("|"));
-  const aligns = rules.map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? ".center" : ".right"));
+  const aligns = rules.map((cell) =>
+    !cell.endsWith(":") ? "" : cell[0] === ":" ? ".center" : ".right",
+  );
   const row = (tag, cells) => {
     // A stray `|` makes too many cells. What they hold is kept, in the last.
     const kept = [...cells.slice(0, head.length - 1), cells.slice(head.length - 1).join(" | ")];
-    return el("tr", {}, kept.map((cell, column) => el(tag + aligns[column], {}, inline(cell))));
+    return el(
+      "tr",
+      {},
+      kept.map((cell, column) => el(tag + aligns[column], {}, inline(cell))),
+    );
   };
   const build = () => {
     const body = lines.slice(at + 2, end).map((line) => row("td", cellsOf(line)));
@@ -151,6 +193,9 @@ function table(lines, at) {
 }
 
 function cellsOf(line) {
-  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const cells = line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/);
   return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }

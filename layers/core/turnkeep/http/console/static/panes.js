@@ -22,13 +22,17 @@ export function setUpPanes(onOpen) {
       byId(toggle).focus();
     };
     byId(toggle).addEventListener("click", () => {
-      set(pane, !isOpen(pane));
+      set(pane, !byId(pane).checkVisibility());
+      if (pane === "sidebar" && !WIDE.matches) set("inspector", false);
       if (!isOpen(pane)) return;
       byId(pane).focus();
       onOpen(pane);
     });
     byId(pane).querySelector(".close").addEventListener("click", close);
-    byId(pane).addEventListener("keydown", (event) => event.key === "Escape" && !WIDE.matches && close());
+    byId(pane).addEventListener(
+      "keydown",
+      (event) => event.key === "Escape" && !WIDE.matches && close(),
+    );
   }
   for (const width of [PHONE, WIDE]) {
     width.addEventListener("change", () => {

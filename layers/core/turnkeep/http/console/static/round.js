@@ -2,7 +2,7 @@
 
 import { callNode, pendingNode } from "./calls.js";
 import { mediaOf, mediaRow, textOf } from "./content.js";
-import { el, iconButton, reconcile } from "./dom.js";
+import { button, el, iconButton, reconcile } from "./dom.js";
 import { openEditor } from "./editor.js";
 import { number, when } from "./format.js";
 import { drawMarkdown } from "./markdown.js";
@@ -17,9 +17,11 @@ export function drawRound(node, round, conversation) {
   const results = pairResults(messages);
   const paired = new Set(results.values());
   const items = messages.flatMap((message, index) => {
-    if (message.role === "user") return { key: message, build: () => userNode(message, round, conversation) };
+    if (message.role === "user")
+      return { key: message, build: () => userNode(message, round, conversation) };
     if (message.role === "assistant") return replyItems(message, index, results, round);
-    if (message.role !== "tool") return { key: message, build: () => plainText("p.note", textOf(message.content)) };
+    if (message.role !== "tool")
+      return { key: message, build: () => plainText("p.note", textOf(message.content)) };
     return paired.has(message) ? [] : { key: message, build: () => callNode(null, message) };
   });
   for (const call of pending) {
@@ -29,7 +31,12 @@ export function drawRound(node, round, conversation) {
   if (live) {
     const label = live.isReconnecting ? "Connection lost. Reconnecting…" : "";
     items.push({ key: `working ${label}`, build: () => el("p.working", {}, label) });
-  } else if (!pending.length) {
+  } else if (pending.length) {
+    items.push({
+      key: "cancel",
+      build: () => button("Cancel this turn", () => conversation.stop(), "button.quiet.cancel"),
+    });
+  } else {
     const key = `footer ${round.isLast} ${messages.length} ${messages.at(-1).id}`;
     items.push({ key, build: () => footer(round, conversation) });
   }
@@ -52,13 +59,18 @@ function pairResults(messages) {
 function userNode(message, round, conversation) {
   const text = textOf(message.content);
   const edit = () =>
-    openEditor(node, message.content, conversation.session.rounds - round.number, (content, inFork) =>
-      conversation.redo(round.number, { message, content, inFork }),
+    openEditor(
+      node,
+      message.content,
+      conversation.session.rounds - round.number,
+      (content, inFork) => conversation.redo(round.number, { message, content, inFork }),
     );
   const node = el(
     "article.user",
     { "aria-label": "You" },
-    message.id && conversation.me.manage && el("div.actions.idle-only", {}, iconButton("edit", "Edit", edit)),
+    message.id &&
+      conversation.me.manage &&
+      el("div.actions.idle-only", {}, iconButton("edit", "Edit", edit)),
     el("div.bubble", {}, mediaRow(message.content), text && plainText("p", text)),
   );
   return node;
@@ -81,7 +93,8 @@ function replyItems(message, index, results, { live, pending }) {
       update: (node) => drawMarkdown(node, text),
     });
   }
-  if (mediaOf(message.content).length) items.push({ key: message, build: () => mediaRow(message.content) });
+  if (mediaOf(message.content).length)
+    items.push({ key: message, build: () => mediaRow(message.content) });
   for (const [place, call] of (message.tool_calls ?? []).entries()) {
     const result = results.get(call);
     // A call that waits is drawn from `pending`, so that an answer is for exactly what is shown.
@@ -94,7 +107,11 @@ function replyItems(message, index, results, { live, pending }) {
 
 function footer({ number: round, messages, isLast }, conversation) {
   const replies = messages.filter((message) => message.role === "assistant");
-  const reply = () => replies.map((message) => textOf(message.content)).filter(Boolean).join("\n\n");
+  const reply = () =>
+    replies
+      .map((message) => textOf(message.content))
+      .filter(Boolean)
+      .join("\n\n");
   const changes = [
     isLast && round > 0 && iconButton("regenerate", "Regenerate", () => conversation.redo(round)),
     iconButton("fork", "Fork from here", () => conversation.fork(round)),
@@ -105,6 +122,11 @@ function footer({ number: round, messages, isLast }, conversation) {
     {},
     replies.length > 0 && copyButton("Copy reply", reply),
     conversation.me.manage && el("span.idle-only", {}, changes),
-    el("span.note", {}, round > 0 && `Round ${number(round)} · `, el("time", { datetime: time }, when(time))),
+    el(
+      "span.note",
+      {},
+      round > 0 && `Round ${number(round)} · `,
+      el("time", { datetime: time }, when(time)),
+    ),
   );
 }

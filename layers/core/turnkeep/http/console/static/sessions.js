@@ -46,8 +46,17 @@ export class SessionList {
 
   /** Ask for a new title. Resolves to the changed session, or to `null`. */
   async rename(session) {
-    const field = el("input", { value: session.title, maxlength: 512, required: true, dir: "auto" });
-    const asked = ask({ title: "Rename session", body: el("label", {}, "Title", field), action: "Rename" });
+    const field = el("input", {
+      value: session.title,
+      maxlength: 512,
+      required: true,
+      dir: "auto",
+    });
+    const asked = ask({
+      title: "Rename session",
+      body: el("label", {}, "Title", field),
+      action: "Rename",
+    });
     field.select();
     if (!(await asked)) return null;
     const changed = await this.#api.call("PATCH", sessionPath(session.id), { title: field.value });
@@ -57,8 +66,13 @@ export class SessionList {
 
   /** Ask first. Resolves to whether the session was deleted. */
   async delete(session) {
-    const body = el("p", {}, `“${titleOf(session)}” and its ${count(session.rounds, "round")} will be gone for good.`);
-    if (!(await ask({ title: "Delete session?", body, action: "Delete", isDestructive: true }))) return false;
+    const body = el(
+      "p",
+      {},
+      `“${titleOf(session)}” and its ${count(session.rounds, "round")} will be gone for good.`,
+    );
+    if (!(await ask({ title: "Delete session?", body, action: "Delete", isDestructive: true })))
+      return false;
     await this.#api.call("DELETE", sessionPath(session.id));
     this.#sessions.delete(session.id);
     this.#draw();
@@ -66,7 +80,9 @@ export class SessionList {
   }
 
   #draw() {
-    const sessions = [...this.#sessions.values()].sort((a, b) => b.updated_at.localeCompare(a.updated_at));
+    const sessions = [...this.#sessions.values()].sort((a, b) =>
+      b.updated_at.localeCompare(a.updated_at),
+    );
     const items = sessions.map((session) => ({
       key: JSON.stringify([session.id, session.title, session.updated_at]),
       build: () => rowOf(session),
@@ -77,6 +93,14 @@ export class SessionList {
 }
 
 function rowOf(session) {
-  const facts = el("span.note", {}, `${count(session.rounds, "round")} · ${when(session.updated_at)}`);
-  return el("li", {}, el("a", { href: linkTo(session.id) }, el("span", { dir: "auto" }, titleOf(session)), facts));
+  const facts = el(
+    "span.note",
+    {},
+    `${count(session.rounds, "round")} · ${when(session.updated_at)}`,
+  );
+  return el(
+    "li",
+    {},
+    el("a", { href: linkTo(session.id) }, el("span", { dir: "auto" }, titleOf(session)), facts),
+  );
 }

@@ -14,7 +14,8 @@ export async function signIn() {
       if (credentials) return await enter(credentials);
     } catch (error) {
       byId("sign-in-error").textContent = error.message;
-      for (const [name, value] of Object.entries(credentials)) form.elements[name].value = value ?? "";
+      for (const [name, value] of Object.entries(credentials))
+        form.elements[name].value = value ?? "";
     }
     form.hidden = false;
     form.elements.secret.focus();
@@ -56,7 +57,9 @@ function submitted(form) {
   return new Promise((resolve) => {
     form.onsubmit = (event) => {
       event.preventDefault();
-      resolve(Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()])));
+      resolve(
+        Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()])),
+      );
     };
   });
 }

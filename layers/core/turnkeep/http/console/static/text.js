@@ -32,6 +32,8 @@ export function copyButton(label, textOf) {
     announce("Copied.");
     setTimeout(() => node.replaceChildren(icon("copy")), 1500);
   };
-  const node = iconButton("copy", label, () => navigator.clipboard.writeText(textOf()).then(copied, showError));
+  const node = iconButton("copy", label, () =>
+    navigator.clipboard.writeText(textOf()).then(copied, showError),
+  );
   return node;
 }

@@ -25,7 +25,8 @@ export class Transcript {
       const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
       const isUpward = scrollTop < top;
       top = scrollTop;
-      if (scrollHeight - scrollTop - clientHeight < (isUpward ? 2 : NEAR_END_PIXELS)) this.#staysAtEnd = true;
+      if (scrollHeight - scrollTop - clientHeight < (isUpward ? 2 : NEAR_END_PIXELS))
+        this.#staysAtEnd = true;
       else if (isUpward) this.#staysAtEnd = false;
       if (!this.#staysAtEnd && isUpward && scrollTop < clientHeight / 2) this.#readOlder();
     });
@@ -35,7 +36,8 @@ export class Transcript {
     sizes.observe(this.#scroller);
     // What the reader unfolds should stay under their eyes.
     this.#rounds.addEventListener("click", (event) => {
-      if (event.target.closest("summary, button.quiet") && !this.#conversation.live) this.#staysAtEnd = false;
+      if (event.target.closest("summary, button.quiet") && !this.#conversation.live)
+        this.#staysAtEnd = false;
     });
   }
 
@@ -82,7 +84,10 @@ export class Transcript {
     }));
     const outside = rounds.filter((round) => round.number < this.#firstInWindow).length;
     if (outside) {
-      items.splice(outside, 0, { key: "edge", build: () => el("p.edge", {}, "The model’s window starts here") });
+      items.splice(outside, 0, {
+        key: "edge",
+        build: () => el("p.edge", {}, "The model’s window starts here"),
+      });
     }
     reconcile(this.#rounds, items);
     this.#rounds.classList.toggle("busy", conversation.isBusy);

@@ -1,0 +1,173 @@
+import base64
+import random
+import struct
+import zlib
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.provider import Fail, Gate, Say
+
+PASTE = """(box, bytes) => {
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
+    box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+}"""
+
+
+def png(width, height=8):
+    """A picture of noise, stored with no compression."""
+    noise = random.Random(0)
+    rows = b"".join(b"\0" + noise.randbytes(3 * width) for _ in range(height))
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows, 0), b"IEND"]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.fixture
+def attach(console, tmp_path):
+    def choose(name, data):
+        (tmp_path / name).write_bytes(data)
+        with console.page.expect_file_chooser() as chooser:
+            console.button("Attach images").click()
+        chooser.value.set_files(tmp_path / name)
+
+    return choose
+
+
+def test_a_reply_streams_and_the_next_turn_remembers(console, provider):
+    provider.script(Say("Hello there muzi", gate=(gate := Gate()), after=2), "You are muzi.")
+    console.open().send("I am muzi")
+    expect(console.replies).to_have_text(["Hello there"])
+    gate.open()
+    console.send("Who am I?")
+    console.expect_chat(["I am muzi", "Who am I?"], ["Hello there muzi", "You are muzi."])
+    assert provider.last.texts == ["I am muzi", "Hello there muzi", "Who am I?"]
+    expect(console.sessions).to_contain_text(["I am muzi"])
+    expect(console.page.get_by_role("status")).to_have_text("Assistant: You are muzi.")
+
+
+def test_stop_keeps_what_was_said(console, server, seed):
+    seed()
+    server.provider.script(Say("one two three", cut="stall", after=2))
+    console.open("s").send("Count")
+    expect(console.replies).to_have_text(["one two"])
+    console.button("Stop").click()
+    console.expect_chat(["Count"], ["one two"])
+    assert server.texts("s") == ["Count", "one two"]
+    expect(console.box).to_be_focused()
+
+
+def test_a_failed_send_says_why_and_gives_the_text_back(console, provider):
+    provider.script(Fail(400, "No such model."))
+    console.open().send("Two\nlines")
+    expect(console.alert).to_contain_text("No such model.")
+    expect(console.box).to_have_value("Two\nlines")
+    console.wait_until_idle()
+    console.box.press("Enter")
+    console.expect_chat(["Two\nlines"], ["OK"])
+    expect(console.alert).to_be_empty()
+
+
+def test_a_reply_that_was_cut_off_says_so(console, provider):
+    provider.script(Say("Once upon a", finish_reason="length"))
+    console.open().send("A story")
+    expect(console.alert).to_contain_text("cut off")
+    console.expect_chat(["A story"], ["Once upon a"])
+
+
+def test_enter_does_not_send_during_composition_or_with_shift(console, provider):
+    console.open()
+    ime = console.page.context.new_cdp_session(console.page)
+    ime.send("Input.imeSetComposition", {"text": "ni", "selectionStart": 2, "selectionEnd": 2})
+    ime.send("Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter"})
+    ime.send("Input.insertText", {"text": "你"})
+    console.box.press("Shift+Enter")
+    console.page.keyboard.insert_text("好")
+    console.box.press("Enter")
+    expect(console.replies).to_have_text(["OK"])
+    assert [request.text for request in provider.requests] == ["你\n好"]
+
+
+def test_attached_and_pasted_images_reach_the_model(console, attach, provider):
+    console.open()
+    attach("dot.png", small := png(8))
+    console.box.evaluate(PASTE, list(png(9)))
+    console.box.evaluate(PASTE, list(png(10)))
+    console.button("Remove attachment 3").click()
+    console.send("Compare")
+    console.expect_chat(["Compare"], ["OK"])
+    text, first, _ = provider.last.messages[-1]["content"]
+    assert text["text"] == "Compare"
+    assert first["image_url"]["url"].endswith(base64.b64encode(small).decode())
+    expect(console.questions.get_by_role("img").last).to_have_js_property("naturalWidth", 9)
+
+
+def test_a_photo_larger_than_a_request_is_shrunk(console, attach):
+    photo = png(2200, 700)
+    assert len(photo) > 4 * 2**20
+    console.open()
+    attach("photo.png", photo)
+    console.button("Send").click()
+    expect(console.replies).to_have_text(["OK"])
+    expect(console.questions.get_by_role("img")).to_have_js_property("naturalWidth", 2048)
+
+
+def test_a_file_that_is_no_image_is_refused_by_name(console, attach):
+    console.open().box.fill("Look")
+    attach("notes.png", b"plain text")
+    expect(console.alert).to_contain_text("“notes.png” is not an image")
+    expect(console.box).to_have_value("Look")
+
+
+def test_regenerate_replaces_the_last_reply(console, server, seed):
+    seed(rounds=2)
+    console.open("s").button("Regenerate").click()
+    console.expect_chat(["q1", "q2"], ["a1", "OK"])
+    assert server.texts("s") == ["q1", "a1", "q2", "OK"]
+
+
+def test_a_failed_regenerate_puts_the_old_reply_back(console, server, seed):
+    seed(rounds=2)
+    server.provider.script(Fail(400, "No such model."))
+    console.open("s").button("Regenerate").click()
+    expect(console.alert).to_contain_text("No such model.")
+    console.expect_chat(["q1", "q2"], ["a1", "a2"])
+    assert server.texts("s") == ["q1", "a1", "q2", "a2"]
+
+
+def test_regenerate_spares_a_round_that_was_added_elsewhere(console, server, seed):
+    seed(rounds=1)
+    console.open("s")
+    server.send("s", "q2")
+    console.button("Regenerate").click()
+    expect(console.alert).to_contain_text("changed elsewhere")
+    console.expect_chat(["q1", "q2"], ["a1", "OK"])
+
+
+def test_an_edit_of_an_earlier_round_goes_to_a_fork(console, server, seed):
+    seed(rounds=3)
+    console.open("s").button("Edit").nth(1).click()
+    console.page.keyboard.type("!")
+    console.page.keyboard.press("Enter")
+    console.expect_chat(["q1", "q2!"], ["a1", "OK"])
+    expect(console.sessions).to_have_count(2)
+    assert len(server.texts("s")) == 6
+
+
+def test_an_edit_can_replace_what_follows(console, server, seed):
+    seed(rounds=3)
+    console.open("s").button("Edit").first.click()
+    console.page.get_by_label("Edited message").fill("new")
+    console.button("Replace, and drop 2 later rounds").click()
+    console.expect_chat(["new"], ["OK"])
+    assert server.texts("s") == ["new", "OK"]
+
+
+def test_a_fork_opens_and_back_returns_to_its_parent(console, seed):
+    seed(rounds=2)
+    console.open("s").button("Fork from here").first.click()
+    console.expect_chat(["q1"], ["a1"])
+    console.page.go_back()
+    console.expect_chat(["q1", "q2"], ["a1", "a2"])

@@ -1,0 +1,68 @@
+from playwright.sync_api import expect
+
+
+def sign_in(console, secret, user="", agent=""):
+    for label, value in {"API key or user token": secret, "User": user, "Agent": agent}.items():
+        console.page.get_by_role("textbox", name=label, exact=True).fill(value)
+    console.page.keyboard.press("Enter")
+
+
+def test_a_link_signs_in_and_its_key_leaves_the_address(console, server):
+    console.open()
+    assert console.page.url == f"{server.url}/console"
+    console.page.reload()
+    expect(console.box).to_be_focused()
+    assert console.page.evaluate("localStorage.length + document.cookie.length") == 0
+
+
+def test_the_form_explains_a_wrong_key_then_takes_a_user_and_an_agent(console, server):
+    server.client.put("/v1/agents/poet", json={"system": "Rhyme."})
+    console.page.goto(f"{server.url}/console")
+    sign_in(console, "wrong")
+    expect(console.alert).to_contain_text("unknown or was revoked")
+    sign_in(console, f" {server.key} ", "木子", "poet")
+    console.send("Hello")
+    console.expect_chat(["Hello"], ["OK"])
+    assert server.provider.last.texts == ["Rhyme.", "Hello"]
+    assert len(server.as_user("木子").get("/v1/sessions").json()["data"]) == 1
+
+
+def test_signing_out_leaves_neither_the_key_nor_a_draft(console):
+    console.open().box.fill("private")
+    console.button("Sign out").click()
+    expect(console.button("Sign in")).to_be_visible()
+    assert console.page.evaluate("sessionStorage.length") == 0
+
+
+def test_a_token_chats_and_is_offered_only_what_it_may_do(console, server):
+    console.open(key=server.new_token("ann")).send("Hello")
+    console.expect_chat(["Hello"], ["OK"])
+    for name in ("Regenerate", "Edit", "Fork from here", "Delete session", "Rename session"):
+        expect(console.button(name)).to_have_count(0)
+    expect(console.alert).to_be_empty()
+    expect(console.inspector).to_contain_text("In the windowRound 1")
+
+
+def test_a_token_with_manage_regenerates(console, server):
+    server.provider.script("first", "second")
+    console.open(key=server.new_token("ann", manage=True)).send("Hello")
+    console.button("Regenerate").click()
+    console.expect_chat(["Hello"], ["second"])
+
+
+def test_a_revoked_key_leads_to_the_form_and_keeps_what_was_typed(console, server):
+    console.open()
+    authenticator = server.deployment.authenticator
+    authenticator.keys.revoke("default", authenticator.authenticate(server.key).key_id)
+    console.send("A long thought")
+    expect(console.button("Sign in")).to_be_visible()
+    sign_in(console, server.new_key("default"))
+    expect(console.box).to_have_value("A long thought")
+
+
+def test_it_works_under_a_prefix_and_with_a_last_slash(console, server, gateway):
+    console.page.goto(f"{gateway.url}/console/#key={server.key}")
+    console.send("Hello")
+    console.expect_chat(["Hello"], ["OK"])
+    assert [path for path in gateway.paths if not path.startswith("/v1-stage/")] == []
+    assert server.key not in str(gateway.paths)
