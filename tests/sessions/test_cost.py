@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from tests.support.backends import App
-from tests.support.conversations import assistant, rounds, user
+from tests.support.conversations import assistant, image, rounds, user
 from tests.support.counting import CountingStore
 from turnkeep.core import history, listing, sessions
 from turnkeep.core.export import export_session
@@ -86,9 +86,10 @@ def test_copying_costs_no_more_than_its_length(operation):
 
 
 @pytest.mark.parametrize("operation", [import_, export, fork])
-def test_copying_takes_bounded_memory(operation):
-    peaks = []
-    for messages in (rounds(600), rounds(2400)):
+@pytest.mark.parametrize("large", [False, True])
+def test_copying_takes_bounded_memory(operation, large):
+    peaks, sample = [], [user([image(400_000)])] * 25 if large else rounds(600)
+    for messages in (sample, sample * 3):
         app = holding(messages, counted=False)
         tracemalloc.start()
         try:

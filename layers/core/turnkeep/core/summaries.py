@@ -15,6 +15,7 @@ from turnkeep.core.head import SECOND, Head, find_head
 from turnkeep.core.spending import pay
 from turnkeep.errors import Conflict, ContextOverflow, ModelError
 from turnkeep.models.protocol import ModelRequest
+from turnkeep.rules import limits
 from turnkeep.rules.messages import as_transcript, text_of
 from turnkeep.rules.prompt import fill
 from turnkeep.rules.tokens import count_message, count_text, cut_text
@@ -116,11 +117,12 @@ class Summarizer:
         """Whole rounds, as many as fit and at least one: their text, last position and number."""
         stored = transcript.read(self.backend, self.head, covered + 1, through, page=100)
         entries: list[Entry] = []
-        tokens = 0
+        tokens = size = 0
         for _, group in itertools.groupby(stored, key=lambda entry: entry.round):
             round_ = list(group)
             tokens += sum(entry.tokens for entry in round_)
-            if entries and tokens > self.piece:
+            size += sum(entry.size for entry in round_)
+            if entries and (tokens > self.piece or size > limits.WINDOW_BYTES):
                 break
             entries += round_
         transcript.load(self.backend, self.head, entries)

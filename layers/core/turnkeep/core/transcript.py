@@ -1,6 +1,7 @@
 """Reading a session's messages, exactly as far as its head has committed them."""
 
 import bisect
+import copy
 import time
 from collections.abc import Iterable, Iterator
 
@@ -42,7 +43,8 @@ def read_loaded(
     backend: Backend, head: Head, first: int, last: int, *, page: int = _PAGE
 ) -> Iterator[Entry]:
     """`read`, with bodies, in bounded memory."""
-    for entry in read(backend, head, first, last, page=page):
+    # Copies, or the page that `read` holds would keep every body that was loaded into it.
+    for entry in map(copy.copy, read(backend, head, first, last, page=page)):
         load(backend, head, [entry])
         yield entry
 
