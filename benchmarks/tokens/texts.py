@@ -22,7 +22,9 @@ from typing import Any
 
 import pydantic
 
-AIRLINE = Path(__file__).resolve().parents[2] / "shared/data/airline-conversations.jsonl"
+from benchmarks.report import Missing
+from benchmarks.workload import airline
+
 CONVERSATIONS_FITTED = 40
 STDLIB = Path(sysconfig.get_path("stdlib"))
 PYDANTIC = Path(pydantic.__file__).parent
@@ -31,7 +33,7 @@ OTHER_SCRIPTS = ("uk", "fa", "he", "bn", "ta", "te", "th", "el", "ka", "hy", "pa
 LATIN = ("vi", "tr", "pl", "de", "fr", "es", "it", "pt", "id", "fi", "cs")
 
 
-def to_fit(root: Path) -> dict[str, tuple[str, float]]:
+def to_fit(root: Path, data: Path) -> dict[str, tuple[str, float]]:
     """Each text, with how much it matters to the fit."""
     share = root / "usr/share"
     manual = "debian-reference/debian-reference.{}.txt.gz".format
@@ -49,7 +51,7 @@ def to_fit(root: Path) -> dict[str, tuple[str, float]]:
         "Python": (read(STDLIB, "*.py"), 3),
         "C": (read(root, "usr/include/*.h"), 2),
     }
-    messages = [message for each in airline()[:CONVERSATIONS_FITTED] for message in each]
+    messages = [message for each in airline(data)[:CONVERSATIONS_FITTED] for message in each]
     for role in ("user", "assistant", "tool"):
         contents = [each["content"] or "" for each in messages if each["role"] == role]
         texts[f"Airline {role}"] = ("\n".join(contents), 1.5)
@@ -81,10 +83,6 @@ def to_check_for_safety(root: Path) -> dict[str, str]:
     return texts | _generated(seed=2)
 
 
-def airline() -> list[list[dict[str, Any]]]:
-    return [json.loads(line)["messages"] for line in AIRLINE.read_bytes().splitlines()]
-
-
 def pieces(text: str, size: int, most: int) -> list[str]:
     """Up to `most` pieces of `size` characters, spread evenly over `text`."""
     step = max(size, len(text) // most)
@@ -93,14 +91,21 @@ def pieces(text: str, size: int, most: int) -> list[str]:
 
 def read(folder: Path, pattern: str, but: str = "") -> str:
     """The matching files as one text, without terminal colours."""
-    paths = [path for path in sorted(folder.glob(pattern)) if path.is_file() and path.name != but]
-    if not paths:
-        raise SystemExit(f"Nothing matches {folder / pattern}.\n\n{__doc__}")
     data = b"".join(
         gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        for path in paths
+        for path in _matching(folder, pattern)
+        if path.name != but
     )
     return re.sub(r"\x1b\[[0-9;]*m", "", data.decode(errors="ignore"))
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    if paths := [path for path in sorted(folder.glob(pattern)) if path.is_file()]:
+        return paths
+    raise Missing(
+        f"nothing matches {folder / pattern}. Install the Debian packages that "
+        "benchmarks/tokens/texts.py lists, or unpack them and name the folder with --debian."
+    )
 
 
 def _flow(text: str) -> str:
@@ -116,7 +121,8 @@ def _chinese_lines(text: str) -> str:
 
 def _translations(share: Path, language: str, domain: str) -> str:
     """The sentences of a gettext catalogue, which `gettext` has no public way to list."""
-    data = (share / f"locale/{language}/LC_MESSAGES/{domain}.mo").read_bytes()
+    (path,) = _matching(share, f"locale/{language}/LC_MESSAGES/{domain}.mo")
+    data = path.read_bytes()
     count, _, table = struct.unpack_from("<III", data, 8)
     entries = struct.iter_unpack("<II", data[table + 8 : table + 8 * count])
     lines = (data[at : at + size].decode().replace("\0", "\n") for size, at in entries)

@@ -1,9 +1,9 @@
 """Fit the prices in `turnkeep/rules/textcost.py` to o200k_base, and print them.
 
-    uv run --with bpe-openai --with scipy python -m benchmarks.token_fit [ROOT]
+    uv run --group bench --with scipy python -m benchmarks.tokens.fit ROOT DATA
 
-ROOT holds the Debian packages that `token_texts.py` lists, and is / by default. The fit is a
-linear program that charges far more for a piece of text counted low than for one counted high.
+ROOT holds the Debian packages that `texts.py` lists, and DATA the airline conversations. The fit
+is a linear program that charges far more for a piece of text counted low than for one counted high.
 """
 
 import sys
@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
 
-from benchmarks import token_texts
+from benchmarks.tokens import texts
 from turnkeep.rules import textcost
 
 SMALL, CAPITALS = (0, 1, 2, 3), (4, 5)
@@ -49,11 +49,11 @@ def pair_range(before: int, own: int) -> tuple[int, int, int]:
     return (50 if before == NEWLINE and own != GAP else 2), 80, 180
 
 
-def fit(root: Path) -> list[int]:
+def fit(root: Path, data: Path) -> list[int]:
     encoding = bpe_openai.get_encoding("o200k_base")
     rows, fixed, weights = [], [], []
-    for text, weight in token_texts.to_fit(root).values():
-        pieces = token_texts.pieces(text, 1500, most=max(12, int(weight * 120)))
+    for text, weight in texts.to_fit(root, data).values():
+        pieces = texts.pieces(text, 1500, most=max(12, int(weight * 120)))
         for piece in pieces:
             true = len(encoding.encode(piece, disallowed_special=()))
             counts, rest = features(piece)
@@ -83,7 +83,7 @@ def fit(root: Path) -> list[int]:
 
 
 def main() -> None:
-    prices = fit(Path(sys.argv[1] if sys.argv[1:] else "/"))
+    prices = fit(*map(Path, sys.argv[1:]))
     for row in range(0, 256, 16):
         print("   ", *(f"{price:3}," for price in prices[row : row + 16]))
     for (first, last, _), price in zip(textcost.SCRIPT_PRICES, prices[256:-1], strict=True):

@@ -1,0 +1,1 @@
+"""Measurements of turnkeep. `python -m benchmarks --help` lists them."""

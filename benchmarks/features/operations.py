@@ -1,0 +1,196 @@
+"""Each operation on a short session and on a long one, through each door."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from benchmarks import workload
+from benchmarks.features.doors import Doors, open_doors
+from benchmarks.report import Options, Table, Target, progress, show
+from turnkeep import ChatSession
+from turnkeep.rules.names import Address
+
+PAGE = 20  # messages, which even the shortest session has
+FLAT, LINEAR = 2, 1.5  # the most that time may grow: outright, and for each round
+HELLO = {"role": "user", "content": "Hello"}
+
+
+class Case:
+    """A session, and what operations on it need that is not to be timed."""
+
+    def __init__(self, doors: Doors, rounds: int) -> None:
+        self.doors, self.rounds, self.address = doors, rounds, doors.seed(rounds)
+        self.id, self.http = self.address.id, partial(doors.http, self.address)
+        self.message = self.http("GET", "~/messages?order=desc&limit=2")["data"][1]["id"]
+        self.messages = workload.history(rounds)
+
+    def chat(self) -> ChatSession:
+        return self.doors.chat(self.address, context_window_size=workload.WINDOW)
+
+    def command(self, *arguments: object, typed: str = "") -> None:
+        self.doors.command(*arguments, "--user", self.address.user, typed=typed)
+
+
+class Operation(NamedTuple):
+    name: str
+    act: Callable[[Case], object]
+    is_linear: bool = False
+    # Whether it leaves no long session to measure again.
+    uses_up: bool = False
+
+
+def _edit(case: Case) -> None:
+    chat = case.chat()
+    chat.messages[-1] = {"role": "assistant", "content": workload.prose(workload.REPLY)}
+    chat.save()
+
+
+def _append(case: Case) -> None:
+    chat = case.chat()
+    chat.messages.append(dict(HELLO))
+    chat.save()
+
+
+def _create(case: Case) -> None:
+    store = case.doors.backend.store
+    ChatSession.create(case.doors.client, model=workload.MODEL, store=store, messages=case.messages)
+
+
+def _export(case: Case) -> None:
+    with open(os.devnull, "w") as file:
+        case.chat().export(file)
+
+
+def _open_in_console(case: Case) -> None:
+    for path in ("~", f"~/messages?order=desc&limit={PAGE}", "~/context"):
+        case.http("GET", path)
+
+
+def _remove(case: Case) -> None:
+    (added,) = case.http("POST", "~/messages", {"messages": [HELLO]})["data"]
+    case.http("DELETE", f"~/messages/{added['id']}")
+
+
+def _upload(case: Case) -> None:
+    """In pieces, since a request is at most 4 MB."""
+    copy = Address(case.address.tenant, uuid.uuid4().hex, "copy")
+    case.doors.http(copy, "POST", "/v1/sessions", {"id": copy.id})
+    for at in range(0, len(case.messages), 2000):
+        case.doors.http(copy, "POST", "~/messages", {"messages": case.messages[at : at + 2000]})
+
+
+def _download(case: Case) -> None:
+    path = f"/v1/users/{case.address.user}/export"
+    page = case.http("GET", path)
+    while page["next_cursor"]:
+        page = case.http("GET", f"{path}?cursor={page['next_cursor']}")
+
+
+def _respond(case: Case, route: str = "") -> Any:
+    body = {"model": "default", "input": workload.prose(200), "conversation": case.id}
+    return case.http("POST", f"/v1/responses{route}", body)
+
+
+def _import(case: Case) -> None:
+    line = json.dumps({"id": "copy", "user": uuid.uuid4().hex, "messages": case.messages})
+    case.doors.command("sessions", "import", "-", typed=line)
+
+
+def _http(method: str, path: str, body: object = None) -> Callable[[Case], object]:
+    return lambda case: case.http(method, path.format_map(vars(case)), body)
+
+
+OPERATIONS = {
+    "The library": [
+        Operation("Load a window", lambda case: case.chat().messages),
+        Operation("Send", lambda case: case.chat().send("Hello")),
+        Operation("Stream", lambda case: list(case.chat().stream("Hello"))),
+        Operation("Preview the context", lambda case: case.chat().context("Hello")),
+        Operation("Edit the last message", _edit),
+        Operation("Append", _append),
+        Operation("Rewind to round 1", lambda case: case.chat().rewind(1), uses_up=True),
+        Operation("Clear", lambda case: case.chat().clear(), uses_up=True),
+        Operation("Delete", lambda case: case.chat().delete(), uses_up=True),
+        Operation("Import", _create, is_linear=True),
+        Operation("Export", _export, is_linear=True),
+        Operation("Fork", lambda case: case.chat().fork(), is_linear=True),
+    ],
+    "HTTP": [
+        Operation("Read the session", _http("GET", "~")),
+        Operation("Change its title", _http("PATCH", "~", {"title": "New"})),
+        Operation("Read a page", _http("GET", f"~/messages?limit={PAGE}")),
+        Operation("Read it, its last page and its context", _open_in_console),
+        Operation("Send", _http("POST", "~/turns", {"content": "Hello"})),
+        Operation("Edit a message", _http("PATCH", "~/messages/{message}", {"content": "New"})),
+        Operation("Append, then remove", _remove),
+        Operation(
+            "Rewind to round 1", _http("POST", "~/rewind", {"through_round": 1}), uses_up=True
+        ),
+        Operation("Clear", _http("POST", "~/clear", {}), uses_up=True),
+        Operation("Delete", _http("DELETE", "~"), uses_up=True),
+        Operation("Erase the user", _http("DELETE", "/v1/users/{address.user}"), True, True),
+        Operation("Import", _upload, is_linear=True),
+        Operation("Export the user", _download, is_linear=True),
+        Operation("Fork", _http("POST", "~/fork", {"to_user": "forks"}), is_linear=True),
+    ],
+    "OpenAI's API": [
+        Operation("Read the conversation", _http("GET", "/v1/conversations/{id}")),
+        Operation("List items", _http("GET", f"/v1/conversations/{{id}}/items?limit={PAGE}")),
+        Operation("Create a response", _respond),
+        Operation("Count input tokens", partial(_respond, route="/input_tokens")),
+        Operation("Add an item", _http("POST", "/v1/conversations/{id}/items", {"items": [HELLO]})),
+        Operation("Delete", _http("DELETE", "/v1/conversations/{id}"), uses_up=True),
+    ],
+    "The command": [
+        Operation("List", lambda case: case.command("sessions", "list")),
+        Operation(
+            "Show the end", lambda case: case.command("sessions", "show", case.id, "--last=5")
+        ),
+        Operation("Chat", lambda case: case.command("chat", "--session", case.id, typed="Hello\n")),
+        Operation("Import", _import, is_linear=True),
+        Operation("Export", lambda case: case.command("sessions", "export", case.id), True),
+        Operation("Delete", lambda c: c.command("sessions", "delete", c.id, "--yes"), True, True),
+    ],
+}
+
+
+def run(options: Options) -> Iterator[Table]:
+    lengths, tries = ((10, 100, 1000), 1) if options.quick else ((10, 1000, 10_000), 3)
+    with open_doors() as doors:
+        for door, operations in OPERATIONS.items():
+            progress(door)
+            yield _table(doors, door, operations, lengths, tries)
+
+
+def _table(
+    doors: Doors, door: str, operations: list[Operation], lengths: tuple[int, ...], tries: int
+) -> Table:
+    kept = [Case(doors, rounds) for rounds in lengths]
+    rows, flat, linear = [], [], []
+    for name, act, is_linear, uses_up in operations:
+        times = [float("inf")] * len(lengths)
+        for _ in range(tries if is_linear or uses_up else tries + 2):
+            for at, case in enumerate(kept):
+                timed = partial(act, Case(doors, case.rounds) if uses_up else case)
+                times[at] = min(times[at], doors.elapsed(timed))
+        if is_linear:
+            linear.append((times[2] / times[1] * lengths[1] / lengths[2], name))
+        else:
+            flat.append((times[2] / times[0], name))
+        memory = [doors.command_memory] if door == "The command" else []
+        rows.append([name, "linear" if is_linear else "flat", *times, *memory])
+    growth, name = max(flat)
+    targets = [Target(f"Flat, the worst growth ({name})", growth, at_most=FLAT, unit="x")]
+    if linear:
+        growth, name = max(linear)
+        targets.append(Target(f"Linear, for each round ({name})", growth, at_most=LINEAR, unit="x"))
+    columns = ["Operation", "Should be", *(f"{rounds:,} rounds, ms" for rounds in lengths)]
+    note = f"Elapsed, the best of {tries} or more, on the embedded store."
+    if door == "The command":
+        columns.append("Peak MB")
+    elif door == "HTTP":
+        note += f" The server's memory peaked at {show(doors.server.process.peak_memory())} MB."
+    return Table(door, columns, rows, note, targets)

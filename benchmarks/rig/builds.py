@@ -1,0 +1,65 @@
+"""What each function imports, installed for Lambda's Python and precompiled in the same way."""
+
+import hashlib
+import shutil
+import subprocess
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from benchmarks.report import ROOT, progress
+
+HOME = ROOT / ".venv-bench"
+
+
+@cache
+def lambda_python() -> str:
+    return subprocess.check_output(ROOT / "scripts/lambda-python", text=True).strip()
+
+
+@cache
+def packages(name: str) -> Path:
+    """The folder to put on the path: turnkeep's layer, or a peer's locked requirements."""
+    return _layer() if name == "turnkeep" else _peer(name)
+
+
+def version(name: str, distribution: str) -> str:
+    (found,) = packages(name).glob(f"{distribution.replace('-', '_')}-*.dist-info")
+    return found.stem.rpartition("-")[2]
+
+
+def _layer() -> Path:
+    script = ROOT / "scripts/build_lambda.py"
+    source = (ROOT / "layers/core/turnkeep").rglob("*")
+    files = [path for path in source if path.is_file() and path.suffix != ".pyc"]
+
+    def build(target: Path) -> None:
+        subprocess.run([lambda_python(), script, "layer", target], check=True)
+
+    return _built("turnkeep", [script, ROOT / "requirements/layer.txt", *files], build) / "python"
+
+
+def _peer(name: str) -> Path:
+    lock = ROOT / f"requirements/peer-{name}.txt"
+
+    def build(target: Path) -> None:
+        python = lambda_python()
+        install = ("pip", "install", "--quiet", "--python", python, "--target", target, "-r", lock)
+        subprocess.run([ROOT / "scripts/uv", *install], check=True)
+        precompile = ("-m", "compileall", "-q", "-j0", "--invalidation-mode=unchecked-hash")
+        subprocess.run([python, "-Wignore", *precompile, target], check=True)
+
+    return _built(name, [lock], build)
+
+
+def _built(name: str, inputs: Iterable[Path], build: Callable[[Path], None]) -> Path:
+    """Build again only when an input has changed."""
+    target, stamp = HOME / name, HOME / f"{name}.stamp"
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(inputs))).hexdigest()
+    if not (stamp.exists() and stamp.read_text() == digest):
+        progress(f"building {name}")
+        stamp.unlink(missing_ok=True)
+        shutil.rmtree(target, ignore_errors=True)
+        build(target)
+        stamp.write_text(digest)
+    return target
