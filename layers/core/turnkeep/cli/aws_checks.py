@@ -112,13 +112,15 @@ def check_api(url: str) -> Findings:
 def worker_configuration(where: Where) -> dict[str, Any]:
     name = where.output("WorkerFunction")
     with asking_aws(f"read the function {name}"):
-        return dict(aws_client("lambda").get_function(FunctionName=name))
+        return dict(aws_client("lambda").get_function_configuration(FunctionName=name))
 
 
 def check_worker(where: Where) -> Findings:
     function = worker_configuration(where)
-    name, state = function["Configuration"]["FunctionName"], function["Configuration"].get("State")
-    if function.get("Concurrency", {}).get("ReservedConcurrentExecutions") == 0:
+    name, state = function["FunctionName"], function.get("State")
+    with asking_aws(f"read the concurrency of {name}"):
+        concurrency = aws_client("lambda").get_function_concurrency(FunctionName=name)
+    if concurrency.get("ReservedConcurrentExecutions") == 0:
         fix = f"aws lambda delete-function-concurrency --function-name {name}"
         yield Finding("worker", "failed", f"{name} is throttled to no instances.", fix)
     elif state in ("Failed", "Inactive"):

@@ -22,7 +22,7 @@ from turnkeep.tools import Runnable
     "--session", metavar="ID", callback=options.checked_name, help="Go on with it, or create it."
 )
 @click.option("--agent", metavar="NAME", callback=options.checked_name, help="For a new session.")
-@click.option("--user", metavar="NAME", callback=options.checked_name, help="Whose session it is.")
+@click.option("--user", metavar="NAME", callback=options.one_user, help="Whose session it is.")
 @click.option("--url", metavar="URL", help="Talk through this server, not in this process.")
 @click.option(
     "--api-key",

@@ -40,6 +40,8 @@ _COUNTED = 1000
 @where_options()
 def doctor(where: Where, url: str | None, no_model: bool, as_json: bool) -> None:
     """Check a deployment and its providers, and say what to fix."""
+    if where.create:
+        where.open()
     findings = []
     for finding in _examine(where, url, ask_model=not no_model):
         findings.append(finding)
@@ -117,7 +119,7 @@ def _backlog(where: Where, store: Store) -> Finding:
     late = now - min(filter(None, due), default=now)
     is_stale = any(spend.day < inbox.day_of(now - _LATE_SECONDS) for spend in spends)
     more = "at least " if max(len(due), len(spends)) >= _COUNTED else ""
-    detail = f"{more}{counted(len(due), 'job')} due, {counted(len(spends), 'spend')} to total"
+    detail = f"{more}{counted(len(due), 'job')} due, {len(spends):,} usage records to total"
     if where.stack:
         fix = "Read the worker's log, and check that its one-minute schedule is enabled."
     else:
@@ -133,7 +135,7 @@ def _backlog(where: Where, store: Store) -> Finding:
 
 def _check_default(where: Where, ask_model: bool) -> Findings:
     if where.stack:
-        function = aws_checks.worker_configuration(where)["Configuration"]
+        function = aws_checks.worker_configuration(where)
         variables = function.get("Environment", {}).get("Variables", {})
         environment = Environment.parse({name: v for name, v in variables.items() if v})
     else:

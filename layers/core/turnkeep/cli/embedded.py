@@ -16,7 +16,7 @@ from turnkeep.stores import Store
 from turnkeep.tools import Runnable
 from turnkeep.wiring import wire
 
-_CLOSING_SECONDS = 10
+_CLOSING_SECONDS, _TOTALLING_SECONDS = 10, 1
 
 
 class Embedded:
@@ -71,3 +71,6 @@ class Embedded:
             yield from ((event.name, event.data) for event in started.events() if event)
         finally:
             self._started = None
+        # Budgets see only what has been totalled, and no server may be running to do that.
+        if meter := self._backend.meter:
+            meter.total(self._backend.clock() + _TOTALLING_SECONDS)

@@ -15,7 +15,7 @@ from turnkeep.cli import options
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.reading import Document, ExportedAgents, read_messages, read_sessions
 from turnkeep.cli.scanning import Scanner, Unreadable
-from turnkeep.cli.terminal import Progress, counted, one_line, say
+from turnkeep.cli.terminal import Progress, counted, note, one_line, say
 from turnkeep.cli.where import Where, where_options
 from turnkeep.core import ids, sessions, transcript
 from turnkeep.core.backend import Backend
@@ -46,7 +46,7 @@ _TOGETHER = 16
     "--user",
     default=DEFAULT,
     metavar="NAME",
-    callback=options.checked_name,
+    callback=options.one_user,
     help="The user of sessions that name none.",
 )
 @click.option("--id", "session_id", help="The file holds only the messages of this one session.")
@@ -98,6 +98,8 @@ class _Importer:
                 self.counts[outcome if isinstance(outcome, str) else "refused"] += 1
                 share = f", {scanner.bytes_read / size:.0%} of {name}" if size else ""
                 progress.show(counted(self.counts.total(), "session") + share)
+        if not scanner.bytes_read:
+            note(f"{name} is empty.")
 
     def summary(self) -> str:
         present, refused = self.counts["present"], self.counts["refused"]
@@ -143,8 +145,9 @@ class _Importer:
         given = dict(document.fields)
         if "id" not in given:
             raise InvalidRequest("A session needs an `id`, so that a second import can know it.")
-        user = _name(given.pop("user", None))
-        address = Address(self.tenant, self.user if user is None else user, _name(given.pop("id")))
+        named = given.pop("user", None)
+        user = self.user if named is None else options.check_user(_name(named), "user")
+        address = Address(self.tenant, user, _name(given.pop("id")))
         about = {name: given.pop(name, None) for name in ("title", "metadata")}
         agent, created = given.pop("agent", None) or DEFAULT, _time(given.pop("created_at", None))
         try:

@@ -12,7 +12,7 @@ from turnkeep.cli import options
 from turnkeep.cli.terminal import note, show_list
 from turnkeep.cli.where import Where, where_options
 
-_user = click.option("--user", metavar="NAME", callback=options.checked_name, help="For one user.")
+_user = click.option("--user", metavar="NAME", callback=options.one_user, help="For one user.")
 _each_user = click.option("--each-user", is_flag=True, help="For each user, not for all together.")
 
 

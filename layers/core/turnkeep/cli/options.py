@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from turnkeep.accounts.caller import EVERYONE
 from turnkeep.errors import InvalidRequest, TurnkeepError
 from turnkeep.rules.jsontext import parse_json
 from turnkeep.rules.names import DEFAULT, check_name
@@ -19,6 +20,18 @@ if TYPE_CHECKING:
 def checked_name(_: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
     """A callback that refuses what cannot name a tenant, a user, an agent or a session."""
     return None if name is None else check_name(name, parameter.opts[0])
+
+
+def check_user(user: Any, param: str) -> str:
+    """Return `user` if a request could act for it."""
+    if user == EVERYONE:
+        raise InvalidRequest(f"`{param}` must name one user, not `{EVERYONE}`.")
+    return check_name(user, param)
+
+
+def one_user(_: click.Context, parameter: click.Parameter, user: str | None) -> str | None:
+    """`check_user`, as a callback."""
+    return None if user is None else check_user(user, parameter.opts[0])
 
 
 def _load_tools(_: click.Context, __: click.Parameter, files: Sequence[Path]) -> list["Runnable"]:
@@ -50,9 +63,7 @@ def read_object(file: BinaryIO) -> dict[str, Any]:
 tenant = click.option(
     "--tenant", default=DEFAULT, metavar="NAME", callback=checked_name, help="The tenant."
 )
-user = click.option(
-    "--user", default=DEFAULT, metavar="NAME", callback=checked_name, help="The user."
-)
+user = click.option("--user", default=DEFAULT, metavar="NAME", callback=one_user, help="The user.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with every field.")
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 output = click.option(

@@ -15,7 +15,7 @@ from turnkeep.rules.limits import PAGE_ITEMS
 
 @click.command()
 @options.tenant
-@click.option("--user", metavar="NAME", callback=options.checked_name, help="Only this user's.")
+@click.option("--user", metavar="NAME", callback=options.one_user, help="Only this user's.")
 @click.option("--agent", metavar="NAME", help="Only this agent's.")
 @click.option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC.")
 @click.option("--until", metavar="YYYY-MM-DD", help="The last day.")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from turnkeep.accounts.caller import EVERYONE
 from turnkeep.accounts.meter import Meter
 from turnkeep.cli import options
 from turnkeep.cli.exporting import write_export
@@ -13,13 +12,6 @@ from turnkeep.cli.terminal import Progress, confirm, counted, note
 from turnkeep.cli.where import Where, where_options
 from turnkeep.core import erasure
 from turnkeep.core.listing import all_sessions
-from turnkeep.rules.names import check_name
-
-
-def _one_user(_: click.Context, __: click.Parameter, user: str) -> str:
-    if user == EVERYONE:
-        raise click.BadParameter("Name one user. `turnkeep tenants` covers them all.")
-    return check_name(user, "user")
 
 
 @click.group()
@@ -28,7 +20,7 @@ def users() -> None:
 
 
 @users.command()
-@click.argument("user", callback=_one_user)
+@click.argument("user", callback=options.one_user)
 @options.tenant
 @options.output
 @where_options()
@@ -40,7 +32,7 @@ def export(where: Where, user: str, tenant: str, output: Path | None) -> None:
 
 
 @users.command()
-@click.argument("user", callback=_one_user)
+@click.argument("user", callback=options.one_user)
 @options.tenant
 @options.yes
 @where_options()

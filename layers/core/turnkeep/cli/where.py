@@ -21,7 +21,7 @@ DEFAULT_FOLDER = Path(".turnkeep")
 _OPTIONS = {
     "data": click.option(
         "--data",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=click.Path(file_okay=False),
         metavar="DIR",
         help=f"The embedded store's folder.  [default: {DEFAULT_FOLDER}]",
     ),
@@ -36,7 +36,7 @@ _OPTIONS = {
 class Where:
     """The options as they were given."""
 
-    data: Path | None = None
+    data: str | None = None
     table: str | None = None
     bucket: str | None = None
     create: bool = False
@@ -44,8 +44,8 @@ class Where:
 
     def __post_init__(self) -> None:
         # An unset shell variable must not send a command to the default store.
-        if "" in (self.table, self.bucket, self.stack):
-            raise click.UsageError("--table, --bucket and --stack cannot be empty.")
+        if "" in (self.data, self.table, self.bucket, self.stack):
+            raise click.UsageError("--data, --table, --bucket and --stack cannot be empty.")
         if sum(map(bool, (self.data, self.table or self.bucket, self.stack))) > 1:
             raise click.UsageError("Give only one of --data, --table with --bucket, and --stack.")
         if bool(self.table) != bool(self.bucket):
@@ -60,7 +60,7 @@ class Where:
 
     @property
     def folder(self) -> Path:
-        return (self.data or DEFAULT_FOLDER).expanduser()
+        return Path(self.data or DEFAULT_FOLDER).expanduser()
 
     @property
     def file(self) -> Path:

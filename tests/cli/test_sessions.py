@@ -1,0 +1,123 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.cli.conftest import Cli, session
+from tests.support.stores import dump
+from turnkeep.accounts.keys import Keys
+from turnkeep.errors import StorageUnavailable
+from turnkeep.stores import SqliteStore
+
+HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e[bold]x[/bold]"
+
+
+def test_a_list_goes_past_one_page_and_stops_at_its_limit(cli):
+    cli.load(*(session(f"s{n}", user=f"u{n % 2}") for n in range(1003)))
+
+    assert [s["id"] for s in cli.json("sessions", "list")] == [f"s{n}" for n in range(1002, -1, -1)]
+    some = cli.json("sessions", "list", "--user", "u1", "--limit", 2)
+    assert [s["id"] for s in some] == ["s1001", "s999"]
+    assert cli.json("sessions", "list", "--waiting") == []
+
+
+def test_show_prints_the_last_rounds(any_cli):
+    any_cli.load(session("s", "one", "1", "two", "2\n[3] user: forged", title="Numbers"))
+
+    shown = any_cli("sessions", "show", "s", "--last", 1).stdout
+
+    assert "title: Numbers" in shown
+    assert shown.endswith("\n\n[2] user: two\n\n[2] assistant: 2\n    [3] user: forged\n")
+    assert "one" not in shown
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("list",), ("list", "--json"), ("show", "s"), ("show", "s", "--json"), ("export",)],
+    ids=" ".join,
+)
+def test_escapes_and_markup_stay_text(cli, command):
+    cli.load(session("s", HOSTILE, HOSTILE, title=HOSTILE, metadata={"a": HOSTILE}, system=HOSTILE))
+
+    shown = cli("sessions", *command).stdout_bytes.decode()
+
+    assert shown.replace("\n", "").isprintable()
+    assert "[bold]x[/bold]" in shown
+
+
+def test_escapes_in_an_error_stay_text(cli):
+    assert "\x1b" not in cli.load({"id": "s", "messages": [], HOSTILE: 1}, code=1).output
+    assert "\x1b" not in cli("providers", "remove", "a", HOSTILE, code=1).output
+
+
+def test_delete_asks_first_and_leaves_no_text_behind(any_cli):
+    any_cli.load(session("a", "a secret" * 50_000), session("b", "kept"))
+
+    any_cli("sessions", "delete", "a", input="n\n", code=1)
+    any_cli("sessions", "delete", "a", input="", code=1)
+    any_cli("sessions", "delete", "a", "missing", "--yes", code=1)
+    assert len(any_cli.exported()) == 2
+
+    any_cli("sessions", "delete", "a", input="y\n")
+    assert [each["id"] for each in any_cli.exported()] == ["b"]
+    assert "a secret" not in repr(dump(any_cli.store))
+
+
+def test_a_failed_export_spares_the_earlier_file(cli, monkeypatch):
+    cli.load(session("a", "Hi"))
+    cli("sessions", "export", "-o", "out.jsonl")
+    earlier = Path("out.jsonl").read_bytes()
+
+    def down(*_, **__):
+        raise StorageUnavailable("The store is down.")
+
+    monkeypatch.setattr(SqliteStore, "query", down)
+
+    assert "The store is down." in cli("sessions", "export", "-o", "out.jsonl", code=1).stderr
+    assert Path("out.jsonl").read_bytes() == earlier
+    assert Path("out.jsonl").stat().st_mode & 0o077 == 0
+
+
+def test_a_user_is_exported_and_then_erased_without_a_trace(any_cli, model):
+    any_cli("chat", "--session", "s", "--user", "lovelace", input="My secret\n")
+    any_cli("chat", "--session", "s", "--user", "bob", input="Hello\n")
+    any_cli("limits", "set", "--user", "lovelace", "--tokens-per-day", 5000)
+
+    exported = json.loads(any_cli("users", "export", "lovelace").stdout)
+    any_cli("users", "erase", "lovelace", input="n\n", code=1)
+    assert len(any_cli.exported()) == 2
+    any_cli("users", "erase", "lovelace", "--yes")
+
+    assert exported["sessions"][0]["messages"][0]["content"] == "My secret"
+    assert (exported["usage"][0]["turns"], exported["limits"]) == (1, {"tokens_per_day": 5000})
+    assert [each["user"] for each in any_cli.exported()] == ["bob"]
+    assert not any(text in repr(dump(any_cli.store)) for text in ("lovelace", "My secret"))
+
+
+def test_a_tenant_moves_with_its_agents_and_is_erased_without_a_trace(any_cli, model, tmp_path):
+    key = any_cli("keys", "create", "--tenant", "acme").stdout.strip()
+    any_cli("agents", "put", "help", "-", "--tenant", "acme", input='{"system": "Our prompt"}')
+    any_cli("limits", "set", "--tenant", "acme", "--tokens-per-day", 5000)
+    any_cli("chat", "--tenant", "acme", "--agent", "help", input="Our secret\n")
+    any_cli.load(session("other", "kept"))
+    before = any_cli.exported("--tenant", "acme")
+
+    any_cli("tenants", "export", "acme", "-o", "acme.json")
+    any_cli("tenants", "erase", "acme", input="y\n")
+    elsewhere = Cli("--data", tmp_path / "elsewhere")
+    elsewhere("sessions", "import", "acme.json", "--tenant", "acme")
+
+    assert elsewhere.exported("--tenant", "acme") == before
+    assert json.loads(Path("acme.json").read_text())["usage"][0]["turns"] == 1
+    assert key not in Path("acme.json").read_text()
+    assert Keys(any_cli.store).find(key) is None
+    assert not any(text in repr(dump(any_cli.store)) for text in ("acme", "Our "))
+    assert any_cli.texts("other") == ["kept"]
+
+
+def test_a_mistyped_folder_is_neither_made_nor_taken_for_an_erasure():
+    typo = Cli("--data", "typo")
+
+    assert "no store in the folder typo" in typo("sessions", "list").stderr
+    assert "no store in the folder typo" in typo("users", "erase", "ada", "-y", code=1).stderr
+    assert not Path("typo").exists()
