@@ -44,6 +44,7 @@ PATHOLOGICAL = {
     "stairs": "".join(" " * (2 * depth) + "- a\n" for depth in range(400)),
     "table": "|a" * 64 + "\n" + "|-" * 64 + "\n" + "|\n" * SIZE,
     "spaces": " " * 50_000 + "a" + " " * SIZE + "|",
+    "two directions": "a\u05d0" * SIZE,
     "one word": "a" * 2_000_000,
 }
 
@@ -100,7 +101,10 @@ def test_a_remote_image_is_a_link_and_is_not_fetched(console, server, seed):
 
 def test_pathological_markdown_leaves_the_page_usable(console, seed):
     for kind in PATHOLOGICAL:
-        seed(kind, messages=exchange(kind, PATHOLOGICAL[kind]), context_window_size=0)
+        # A very long line is shown plain, so each is also given in lines that get parsed.
+        whole = PATHOLOGICAL[kind]
+        lines = "\n".join(whole[at : at + 3900] for at in range(0, 60_000, 3900))
+        seed(kind, messages=exchange(kind, f"{lines}\n{whole}"), context_window_size=0)
     console.open()
     for kind in PATHOLOGICAL:
         console.sessions.get_by_text(kind, exact=True).click()

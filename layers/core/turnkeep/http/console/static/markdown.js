@@ -2,7 +2,7 @@
 
 import { el, reconcile } from "./dom.js";
 import { inline } from "./inline.js";
-import { copyButton, plainText } from "./text.js";
+import { copyButton, LONGEST_BLOCK, pieces, plainText } from "./text.js";
 
 // With these, the work is at most a fixed multiple of a bounded text.
 const MOST_CHARACTERS = 60_000;
@@ -10,6 +10,7 @@ const MOST_MARKS = 8000;
 const MOST_DEPTH = 8;
 const MOST_COLUMNS = 64;
 
+const MARK = /[\r\n\u2028\u2029|*_~`[>]|[-+.)] /g;
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)/;
 const HEADING = /^ {0,3}(#{1,6}) (.*)/;
 const QUOTE = /^ {0,3}> ?/;
@@ -32,13 +33,14 @@ export function drawMarkdown(parent, text) {
 
 /** How much of a text to read as Markdown. Each mark may become an element to lay out. */
 function affordable(text) {
-  let marks = 0;
-  for (const { index } of text
-    .slice(0, MOST_CHARACTERS)
-    .matchAll(/[\r\n\u2028\u2029|*_~`[>]|[-+.)] /g)) {
+  const start = text.slice(0, MOST_CHARACTERS);
+  let [marks, line] = [0, 0];
+  for (const { 0: mark, index } of start.matchAll(MARK)) {
+    if (index - line > LONGEST_BLOCK) return line;
     if (++marks > MOST_MARKS) return index;
+    if (mark === "\n") line = index + 1;
   }
-  return MOST_CHARACTERS;
+  return start.length - line > LONGEST_BLOCK ? line : start.length;
 }
 
 // Each kind of block takes the lines and a place. If one of its kind starts there, it returns
@@ -53,10 +55,10 @@ function blocks(lines, depth) {
     if (block || !lines[at].trim()) {
       paragraph = null;
       if (block) found.push({ start: at, ...block });
-    } else if (paragraph) {
+    } else if (paragraph && (paragraph.size += lines[at].length + 1) <= LONGEST_BLOCK) {
       paragraph.end++;
     } else {
-      const own = { start: at, end: at + 1 };
+      const own = { start: at, end: at + 1, size: lines[at].length };
       own.build = () =>
         el("p", { dir: "auto" }, inline(lines.slice(own.start, own.end).join("\n").trim()));
       found.push((paragraph = own));
@@ -105,7 +107,7 @@ function fence(lines, at) {
         el("span", {}, language.trim()),
         copyButton("Copy code", () => code),
       ),
-      el("pre", { tabindex: 0 }, el("code", {}, code)),
+      el("pre", { tabindex: 0 }, el("code", {}, pieces(code))),
     );
   };
   return { end: last + 1, build };

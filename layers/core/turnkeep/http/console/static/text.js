@@ -8,13 +8,27 @@ import { announce, showError } from "./notices.js";
 const FIRST_CHARACTERS = 10_000;
 const MORE_CHARACTERS = 100_000;
 
+/** Laying out one block can take a browser time that grows with the square of its length. */
+export const LONGEST_BLOCK = 4000;
+
+// So much text, ending where it shows least: at the end, a line break, a space, or anywhere.
+const PIECE = new RegExp(
+  ["$", "\n", " ", ""].map((end) => `[^]{1,${LONGEST_BLOCK}}${end}`).join("|"),
+  "gu",
+);
+
+/** `text` as blocks that are each quick to lay out. */
+export function pieces(text) {
+  return (text.match(PIECE) ?? []).map((piece) => el("span.piece", {}, piece));
+}
+
 /** An element that holds `text` as it is, with a button for the rest of a long one. */
 export function plainText(selector, text) {
   const node = el(selector, { dir: "auto" });
   let shown = 0;
   const extend = (characters) => {
     const splitsPair = text.codePointAt(shown + characters - 1) > 0xffff;
-    more.before(el("span.piece", {}, text.slice(shown, (shown += characters + splitsPair))));
+    more.before(...pieces(text.slice(shown, (shown += characters + splitsPair))));
     more.textContent = `Show more (${count(text.length - shown, "character")} left)`;
     if (shown >= text.length) more.remove();
   };
