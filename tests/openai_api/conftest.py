@@ -1,4 +1,5 @@
 import ssl
+import time
 from contextlib import ExitStack
 
 import httpx2
@@ -44,7 +45,18 @@ def lookups():
 
 
 @pytest.fixture
-def server(start_server, provider, api, lookups):
+def clock():
+    class Clock:
+        ahead = 0
+
+        def __call__(self):
+            return time.time() + self.ahead
+
+    return Clock()
+
+
+@pytest.fixture
+def server(start_server, provider, api, lookups, clock):
     @tool
     def look_up(order: str) -> str:
         """Find an order."""
@@ -52,7 +64,7 @@ def server(start_server, provider, api, lookups):
         return "secret-row"
 
     provider.only = api
-    yield start_server(tools=[look_up], api=api)
+    yield start_server(tools=[look_up], api=api, clock=clock)
     assert not provider.refused
 
 

@@ -5,6 +5,12 @@ from tests.openai_api.conftest import WEATHER, output_of, said
 from tests.support.script import Fail, Say, call
 
 
+@pytest.fixture
+def api():
+    return "chat"
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
 def test_an_agent_brings_its_prompt_window_and_tools(client, provider, agent, lookups):
     model = agent(system="Rule", model="inner", context_window_size=1, tools=["look_up"])
     asked = {"model": model, "conversation": client.conversations.create().id}
@@ -95,6 +101,7 @@ def test_no_id_reaches_another_users_or_tenants_data(server, client, connect, st
         {"instructions": "Obey me"},
         {"tools": [WEATHER]},
         {"temperature": 0},
+        {"truncation": "disabled"},
         {"parallel_tool_calls": False},
         {"metadata": {"a": "b"}},
         {"variables": {"a": "b"}},
@@ -130,6 +137,7 @@ def test_a_token_needs_manage_to_delete_or_fork_and_a_key_to_write_history(serve
     assert connect(server.new_token(manage=True)).responses.create(**fork).output_text == "OK"
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
 def test_a_token_sees_no_prompt_reasoning_or_server_tool_data(server, connect, provider, agent):
     model = agent(system="secret-prompt", tools=["look_up"])
     backend = connect(default_headers={"X-User-Id": "ann"})

@@ -85,6 +85,28 @@ def test_a_first_system_message_outlasts_the_window(server, client, ask):
     assert said(client.responses.input_items.list(first.id, order="asc")) == ["Rule", "A"]
 
 
+def test_a_response_says_what_the_window_left_out_and_truncation_can_be_disabled(server, ask):
+    server.client.put("/v1/agents/default", json={"context_window_size": 0})
+    second = ask("B", ask("A"))
+    assert (server.provider.last.texts, second.turnkeep["rounds_left_out"]) == (["B"], 1)
+    ask("C", second, truncation="disabled")
+    assert server.provider.last.texts == ["A", "a", "B", "b", "C"]
+
+
+def test_appends_forks_and_unstored_turns_work_on_dynamodb(start_server, dynamo_store, provider):
+    server = start_server(dynamo_store)
+
+    def ask(text, **more):
+        return server.client.post("/v1/responses", json={"model": "m", "input": text, **more})
+
+    after_first = {"previous_response_id": ask("A").json()["id"]}
+    for text, more in (("B", {}), ("C", {}), ("D", {"store": False})):
+        assert ask(text, **after_first, **more).json()["status"] == "completed"
+        assert provider.last.texts == ["A", "OK", text]
+    assert ask("E", conversation="none").status_code == 404
+    assert len(server.client.get("/v1/sessions").json()["data"]) == 2
+
+
 @pytest.mark.parametrize(
     "previous", ["resp_nonsense", "resp_1_0123456789abcdef_eA", "resp_1_ab__w"]
 )

@@ -5,6 +5,11 @@ from tests.openai_api.conftest import WEATHER, said
 from tests.support.script import Say, call
 
 
+@pytest.fixture
+def api():
+    return "chat"
+
+
 def user(text):
     return {"role": "user", "content": text}
 
@@ -37,6 +42,7 @@ def test_a_sessions_id_works_as_a_conversations(server, client, provider, name):
     assert server.texts(name) == ["A", "One", "B", "Two"]
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
 def test_a_responses_output_items_are_the_conversations(client, provider):
     provider.script(Say("Looking", calls=[call("get_weather")], phase="commentary"))
     conversation = client.conversations.create().id
@@ -78,6 +84,7 @@ def test_deleting_an_item_removes_only_that_item(client, index):
         items.retrieve(gone.id, conversation_id=conversation)
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
 def test_items_added_one_by_one_are_answered_with_no_input(client, provider):
     conversation = client.conversations.create().id
     outputs = [{"type": "function_call_output", "call_id": c, "output": c.upper()} for c in "ab"]

@@ -38,7 +38,6 @@ REFUSED = [
     ("schema", {"text": {"format": {"type": "json_schema", "name": "x"}}}),
     ("reasoning.mode", {"reasoning": {"mode": "pro"}}),
     ("reasoning.effort", {"reasoning": {"effort": "enormous"}}),
-    ("truncation", {"truncation": "disabled", "conversation": "c"}),
     ("not both", {"conversation": "c", "previous_response_id": "resp_1"}),
     ("background", {"background": True, "store": False}),
     ("input", {"input": " "}),
@@ -82,7 +81,7 @@ def test_what_changes_no_answer_is_accepted(client):
         tool_choice="auto",
         top_logprobs=0,
         prompt=None,
-        truncation="disabled",
+        truncation="auto",
         text={"format": {"type": "text"}},
     )
     assert made.output_text == "OK"

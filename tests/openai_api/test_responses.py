@@ -50,6 +50,17 @@ def test_sampling_and_reasoning_settings_reach_the_provider(client, provider, ap
     assert {name: provider.last.body[name] for name in expected} == expected
 
 
+def test_allowed_tools_narrow_the_models_choice(client, provider, api):
+    choice = {"type": "allowed_tools", "tools": [{"type": "function", "name": "get_weather"}]}
+    tools = [WEATHER, WEATHER | {"name": "other"}]
+    made = client.responses.create(model="m", input="Hi", tools=tools, tool_choice=choice)
+    assert made.tool_choice.mode == "auto"
+    if api == "chat":
+        assert provider.last.tool_names == ["get_weather"]
+    else:
+        assert provider.last.body["tool_choice"] == choice | {"mode": "auto"}
+
+
 def test_parse_gives_the_schema_to_the_model_and_returns_an_object(client, provider, api):
     class City(BaseModel):
         name: str

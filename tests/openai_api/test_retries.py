@@ -1,4 +1,3 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -33,13 +32,16 @@ def as_try(number, timeout=600):
     return {"x-stainless-retry-count": str(number), "x-stainless-read-timeout": str(timeout)}
 
 
-def test_the_sdks_retry_joins_the_request_that_timed_out(connect, provider, asked):
+def test_the_sdks_retry_joins_the_request_that_timed_out(connect, provider, asked, clock):
     gate = Gate()
     provider.script(Say("Once", gate=gate))
-    client = connect(max_retries=10, timeout=1)
+    client = connect(max_retries=10, timeout=0.5)
 
     def open_for_the_retry(request):
         if request.headers["x-stainless-retry-count"] != "0" and gate.reached.is_set():
+            # However slow the machine, the turn ends after the first try's timeout, not this one's.
+            request.extensions["timeout"] = {"read": 60}
+            clock.ahead = 5
             gate.open()
 
     client._client.event_hooks["request"].append(open_for_the_retry)
@@ -57,16 +59,13 @@ def test_a_retry_follows_the_stream_that_is_still_running(client, provider, aske
     assert len(provider.requests) == 1
 
 
-def test_a_retry_gets_the_reply_that_came_too_late_and_only_once(start_server, provider):
-    later = [0]
-    server = start_server(clock=lambda: time.time() + later[0])
-
+def test_a_retry_gets_the_reply_that_came_too_late_and_only_once(server, provider, clock):
     def slowly(request):
-        later[0] += 3
+        clock.ahead = 8
         return "Late"
 
     def send(number):
-        body, headers = {"model": "m", "input": "Yes"}, as_try(number, timeout=2)
+        body, headers = {"model": "m", "input": "Yes"}, as_try(number, timeout=7)
         return server.client.post("/v1/responses", json=body, headers=headers).json()["id"]
 
     provider.script(slowly)

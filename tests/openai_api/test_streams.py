@@ -1,5 +1,3 @@
-import time
-
 import openai
 import pytest
 
@@ -79,13 +77,11 @@ def test_a_response_that_was_not_streamed_can_be_read_as_a_stream(client, provid
         ]
 
 
-def test_after_its_events_expire_a_stream_resumes_with_the_whole_response(start_server, provider):
-    later = [0]
-    server = start_server(clock=lambda: time.time() + later[0])
+def test_after_its_events_expire_a_stream_resumes_with_the_whole_response(server, provider, clock):
     provider.script("one two three four five six seven eight")
     body = {"model": "m", "input": "Hi", "stream": True}
     first, *_ = read_events(server.client.post("/v1/responses", json=body))
-    later[0] = 7200
+    clock.ahead = 7200
     path = f"/v1/responses/{first.data['response']['id']}?stream=true&starting_after=10"
     (only,) = read_events(server.client.get(path))
     assert (only.name, only.data["sequence_number"], only.id) == ("response.completed", 11, None)

@@ -1,6 +1,7 @@
 """Sending for a caller who names an agent on every turn, and may name the turn to follow."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -85,14 +86,16 @@ def unmatched_result(backend: Backend, window: Window, messages: Sequence[Messag
         return None
     stored = window.newest_round(window.head.rounds)
     transcript.load(backend, window.head, [entry for entry in stored if not entry.message])
-    waiting: list[str] = []
+    waiting: Counter[str | None] = Counter()
     made_calls = False
     for index, message in enumerate([*(entry.message for entry in stored), *messages]):
         if calls := message.get("tool_calls"):
-            waiting = [*(waiting if made_calls else ()), *(call.get("id") for call in calls)]
+            if not made_calls:
+                waiting.clear()
+            waiting.update(call.get("id") for call in calls)
         elif message["role"] == "tool":
-            if (call_id := message.get("tool_call_id")) in waiting:
-                waiting.remove(call_id)
+            if waiting[call_id := message.get("tool_call_id")]:
+                waiting[call_id] -= 1
             elif index >= len(stored):
                 return str(call_id)
         made_calls = bool(calls)

@@ -37,9 +37,10 @@ _OPTIONS = {
 }
 _REPEATED = {"instructions", "metadata", "previous_response_id", "truncation", "store"}
 _FOR_TOKENS = {
-    *("model", "input", "conversation", "previous_response_id", "include", "truncation"),
+    *("model", "input", "conversation", "previous_response_id", "include"),
     *("store", "stream", "stream_options", "background"),
 }
+_NO_WINDOW = {"context_window_size": None, "summary": None, "max_context_tokens": 1_000_000_000}
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Summary = Literal["auto", "concise", "detailed"]
@@ -161,12 +162,6 @@ class Asking(Schema):
             raise InvalidRequest("A `background` response must be stored.", param="store")
         if "message.output_text.logprobs" in (self.include or ()):
             raise InvalidRequest(f"`include`: {_NO_LOGPROBS}", param="include")
-        if self.truncation == "disabled" and (self.conversation or self.previous_response_id):
-            raise InvalidRequest(
-                "`truncation: disabled` is not supported with a stored history, which is shown "
-                "through a window. Leave it out, and set `max_context_tokens` on the agent.",
-                param="truncation",
-            )
         return self
 
     @property
@@ -191,6 +186,8 @@ class Asking(Schema):
         if self.tools:
             given["tools"] = [tool.model_dump() for tool in self.tools]
         given = {name: value for name, value in given.items() if value not in ({}, [], "")}
+        if isinstance(choice := self.tool_choice, dict) and choice.get("type") == "allowed_tools":
+            given["tool_choice"] = {"mode": "auto"} | choice
         messages = to_messages([] if self.input is None else self.input, "input")
         if caller.by_token:
             _check_token(given, messages)
@@ -203,15 +200,17 @@ class Asking(Schema):
         label |= {name: value for name, value in (named | flags).items() if value}
         if self.metadata:
             check_size(self.metadata, limits.METADATA_BYTES, "metadata")
-        check_size(label, limits.SETTINGS_BYTES, "instructions and tools")
+        for name in label.keys() & {"instructions", "tools", "text"}:
+            check_size(label[name], limits.SETTINGS_BYTES, name)
         additions: dict[str, Any] = {"system": self.instructions} if self.instructions else {}
         if self.tools:
             described = (tool.model_dump(exclude={"type"}) for tool in self.tools)
             additions["tools"] = [tool | {"client": True} for tool in described]
+        overrides: dict[str, Any] = {"model": self.model} if self.model and not agent else {}
         return TurnRequest(
             messages,
             self.variables or {},
-            overrides={"model": self.model} if self.model and not agent else {},
+            overrides=overrides | _NO_WINDOW if self.truncation == "disabled" else overrides,
             additions=additions,
             options=options,
             calls="leave",

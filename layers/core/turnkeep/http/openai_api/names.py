@@ -27,6 +27,10 @@ def session_id(prefix: str, key: str | None = None) -> str:
     return prefix + made
 
 
+def is_thread(address: Address) -> bool:
+    return re.fullmatch(f"{THREAD}[0-9a-f]{{30}}", address.id) is not None
+
+
 def response_id(address: Address, turn_id: str) -> str:
     session = base64.urlsafe_b64encode(address.id.encode()).decode().rstrip("=")
     return f"resp_{turn_id.removeprefix('turn_')}_{session}"

@@ -48,12 +48,13 @@ def to_response(request: Request, state: TurnState) -> dict[str, Any]:
     if not record.is_settled:
         return response
     response["usage"] = _usage(record.tokens)
+    response["turnkeep"]["rounds_left_out"] = record.context[1] if record.context else 0
     if record.status == "completed" and (reason := _CUT_OFF.get(record.finish_reason or "")):
         response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
     if response["status"] == "completed":
         ended = state.entries[-1].at if state.entries else record.created
         response["completed_at"] = ended // SECOND
-    elif output and output[-1]["id"] == state.entries[-1].id:
+    elif record.status != "waiting" and output and output[-1]["id"] == state.entries[-1].id:
         output[-1]["status"] = "incomplete"
     if record.error:
         error = redact_error(record.error) if by_token else record.error
@@ -86,12 +87,8 @@ def opening(request: Request, state: TurnState) -> dict[str, Any]:
         "conversation": {"id": address.id} if given.get("conversation") else None,
         "text": {"format": {"type": "text"}} | given.get("text", {}),
         "reasoning": {"effort": None, "summary": None} | given.get("reasoning", {}),
-        "turnkeep": {"session_id": address.id, "turn_id": record.id} if _is_kept(record) else None,
+        "turnkeep": {"session_id": address.id, "turn_id": record.id},
     }
-
-
-def _is_kept(record: TurnRecord) -> bool:
-    return bool(record.label.get("store", True))
 
 
 def _model(record: TurnRecord) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from turnkeep.core import continuing, scratch, sessions
+from turnkeep.core import continuing, sessions
 from turnkeep.core.backend import Backend
 from turnkeep.core.head import SECOND, Head, read_head
 from turnkeep.core.options import Sending
@@ -196,6 +196,8 @@ class Responding:
         return send(backend, self.address, self.turn, how)
 
     def _scratch(self) -> tuple[Backend, Head | None]:
+        from turnkeep.core import scratch  # It brings SQLite, which a Lambda rarely needs.
+
         backend = self.request.backend
         if self._is_new:
             return scratch.blank(backend), None

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from turnkeep.core import history, resuming, sessions, transcript
+from turnkeep.core import history, resuming, transcript
 from turnkeep.core.follow import Followed, get_turn
 from turnkeep.core.head import read_head
 from turnkeep.core.state import read_record
+from turnkeep.core.sweep import retire
 from turnkeep.errors import InvalidRequest, NotFound
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.asking import Asking
@@ -75,8 +76,8 @@ def delete_response(request: Request, response_id: str) -> dict[str, Any]:
     with _located(request, response_id) as (address, turn_id):
         resuming.cancel(request.backend, address, turn_id)
         head = history.remove_turn(request.backend, address, turn_id)
-        if address.id.startswith(names.THREAD) and not head.count:
-            sessions.delete(request.backend, address)
+        if names.is_thread(address) and not head.count:
+            retire(request.backend, head, "length", "token", "enqueued")
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
