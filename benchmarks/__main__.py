@@ -19,6 +19,7 @@ BENCHMARKS = {
     "tools": "parallel tools, long turns, and a tool function's cold start",
     "features": "every other operation, through each door, on small and large inputs",
     "tokens": "the token estimate against real tokenizers",
+    "hotspots": "where the api function's cold start and warm turn spend their time",
 }
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import shutil
 import subprocess
+import tempfile
+import time
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
@@ -10,6 +12,8 @@ from pathlib import Path
 from benchmarks.report import ROOT, progress
 
 HOME = ROOT / ".venv-bench"
+
+_KEEP_SECONDS = 3600  # since a build was last used
 
 
 @cache
@@ -53,13 +57,17 @@ def _peer(name: str) -> Path:
 
 
 def _built(name: str, inputs: Iterable[Path], build: Callable[[Path], None]) -> Path:
-    """Build again only when an input has changed."""
-    target, stamp = HOME / name, HOME / f"{name}.stamp"
+    """A folder for each version of the inputs, so that a new build disturbs no other run."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(inputs))).hexdigest()
-    if not (stamp.exists() and stamp.read_text() == digest):
+    target = HOME / f"{name}-{digest[:12]}"
+    if not target.exists():
         progress(f"building {name}")
-        stamp.unlink(missing_ok=True)
-        shutil.rmtree(target, ignore_errors=True)
-        build(target)
-        stamp.write_text(digest)
+        for old in HOME.glob(f"{name}-*"):
+            if time.time() - old.stat().st_mtime > _KEEP_SECONDS:
+                shutil.rmtree(old)
+        HOME.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+            build(Path(scratch, name))
+            Path(scratch, name).rename(target)
+    target.touch()
     return target

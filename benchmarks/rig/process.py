@@ -48,10 +48,12 @@ class Process:
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
 
-    def failure(self) -> RuntimeError:
+    def printed(self) -> str:
         self._log.seek(0)
-        printed = self._log.read()[-4000:].decode(errors="replace")
-        return RuntimeError(f"{self.popen.args} failed:\n{printed}")
+        return self._log.read().decode(errors="replace")
+
+    def failure(self) -> RuntimeError:
+        return RuntimeError(f"{self.popen.args} failed:\n{self.printed()[-4000:]}")
 
     def close(self) -> None:
         with self.popen, self._log:

@@ -50,18 +50,15 @@ def race(pairs: list[list[dict]]) -> list[bool]:
     return [each.exitcode == 0 for each in instances]
 
 
-def profile(events: list[dict]) -> str:
-    """Where the CPU of some requests goes."""
+def profile(events: list[dict]) -> list[list]:
+    """The file, name, calls and own CPU seconds of each function that some requests run."""
     import cProfile
-    import io
-    import pstats
 
     with cProfile.Profile(time.process_time) as profiler:
         for event in events:
             invoke(event)
-    text = io.StringIO()
-    pstats.Stats(profiler, stream=text).strip_dirs().sort_stats("cumulative").print_stats(90)
-    return text.getvalue()
+    profiler.create_stats()
+    return [[file, name, stat[1], stat[2]] for (file, _, name), stat in profiler.stats.items()]
 
 
 def modules() -> list[str]:
