@@ -2,8 +2,8 @@
 
 A tokenizer starts a new token where one kind of character meets another, so each character is
 priced by its kind and the kind before it, with a supplement for scripts other than Latin.
-Prices are in hundredths of a token. `benchmarks/token_fit.py` fits them to run a little over
-o200k_base, and `benchmarks/token_count.py` checks them on other texts.
+Prices are in hundredths of a token. `benchmarks/tokens/fit.py` fits them to run a little over
+o200k_base, and `python -m benchmarks tokens` checks them on other texts.
 """
 
 import re
