@@ -6,7 +6,10 @@ import pytest
 from tests.cli.conftest import Cli, session
 from tests.support.stores import dump
 from turnkeep.accounts.keys import Keys
+from turnkeep.cli.offline import offline_backend
+from turnkeep.core import sessions, worker
 from turnkeep.errors import StorageUnavailable
+from turnkeep.rules.names import Address
 from turnkeep.stores import SqliteStore
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e[bold]x[/bold]"
@@ -76,6 +79,22 @@ def test_a_failed_export_spares_the_earlier_file(cli, monkeypatch):
     assert "The store is down." in cli("sessions", "export", "-o", "out.jsonl", code=1).stderr
     assert Path("out.jsonl").read_bytes() == earlier
     assert Path("out.jsonl").stat().st_mode & 0o077 == 0
+
+
+def test_an_export_goes_on_when_sessions_are_cleared_or_deleted_under_it(cli, monkeypatch):
+    cli.load(*(session(name, "Hi", "Hello") for name in ("cleared", "deleted", "kept")))
+    backend, query = offline_backend(cli.store), SqliteStore.query
+
+    def meddle(*arguments, **options):
+        monkeypatch.setattr(SqliteStore, "query", query)
+        sessions.clear(backend, Address("default", "default", "cleared"))
+        sessions.delete(backend, Address("default", "default", "deleted"))
+        worker.run_due(backend)
+        return query(*arguments, **options)
+
+    monkeypatch.setattr(SqliteStore, "query", meddle)
+
+    assert [(s["id"], len(s["messages"])) for s in cli.exported()] == [("cleared", 0), ("kept", 2)]
 
 
 def test_a_user_is_exported_and_then_erased_without_a_trace(any_cli, model):

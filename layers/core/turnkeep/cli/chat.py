@@ -67,7 +67,7 @@ def chat(
         provider = default_provider(environment, store, local_model)
         address = Address(tenant, user or DEFAULT, session)
         conversation = Embedded(store, provider, tools, address, agent, environment.lease_seconds)
-    hint = " Ctrl-C stops a reply, and Ctrl-D leaves." if sys.stdin.isatty() else ""
-    note(f"Session {session}.{hint}")
+    hint = "\nCtrl-C stops a reply, and Ctrl-D leaves." if sys.stdin.isatty() else ""
+    note(f"Session {session}{hint}")
     with contextlib.closing(conversation):
         Dialogue(conversation).run()

@@ -1,14 +1,20 @@
 """Many sessions as JSON text, in pieces, so that any number take bounded memory."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 from turnkeep.cli.terminal import Progress, counted, json_array, note, write_json
 from turnkeep.core.backend import Backend
 from turnkeep.core.export import export_session
-from turnkeep.core.sessions import Session
+from turnkeep.core.sessions import Session, get
+from turnkeep.errors import Conflict, SessionNotFound
+from turnkeep.rules import limits
 from turnkeep.rules.jsontext import to_json
+
+_TRIES = 3
 
 
 def write_export(
@@ -22,14 +28,37 @@ def write_export(
 
     def documents(progress: Progress) -> Iterator[Iterator[str]]:
         nonlocal count
-        for count, session in enumerate(sessions, 1):
-            progress.show(counted(count, "session"))
-            yield export_session(backend, session)
+        for session in sessions:
+            with SpooledTemporaryFile(limits.MB, "w+", encoding="utf-8", newline="") as draft:
+                if _write_draft(backend, session, draft):
+                    count += 1
+                    progress.show(counted(count, "session"))
+                    yield iter(partial(draft.read, limits.MB), "")
 
-    with Progress() as progress:
+    with Progress("Exporting") as progress:
         found = documents(progress)
         write_json(_as_lines(found) if within is None else _as_field(within, found), path)
     note(f"Exported {counted(count, 'session')}.")
+
+
+def _write_draft(backend: Backend, session: Session, draft: IO[str]) -> bool:
+    """Read a session whole, again if it is edited meanwhile. False if it has been deleted."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            if tries_left < _TRIES - 1:
+                session = get(backend, session.head.address)
+            for piece in export_session(backend, session):
+                draft.write(piece)
+            break
+        except SessionNotFound:
+            return False
+        except Conflict:
+            if not tries_left:
+                raise
+            draft.seek(0)
+            draft.truncate()
+    draft.seek(0)
+    return True
 
 
 def _as_lines(documents: Iterable[Iterator[str]]) -> Iterator[str]:

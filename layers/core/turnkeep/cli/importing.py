@@ -91,7 +91,7 @@ class _Importer:
     def read(self, name: str, scanner: Scanner, session_id: str | None) -> None:
         size = os.path.getsize(name) if os.path.isfile(name) else 0
         found = read_sessions(scanner) if session_id is None else read_messages(scanner, session_id)
-        with Progress() as progress:
+        with Progress(f"Reading {name}") as progress:
             for outcome in self._outcomes(found):
                 if isinstance(outcome, Unreadable):
                     progress.note(one_line(f"{name}, line {outcome.line:,}: {outcome.message}"))

@@ -44,7 +44,7 @@ def _convert(stored: dict[str, Any]) -> Message:
         kind, data = stored["id"][-1], stored["kwargs"]
     else:
         kind, data = stored["type"], stored.get("data", stored)
-    kind = kind.lower().removesuffix("chunk").removesuffix("message")
+    kind = str(kind).lower().removesuffix("chunk").removesuffix("message")
     extra = dict(data.get("additional_kwargs") or {})
     if kind == "chat":
         role = _ROLES.get(data["role"].lower(), data["role"].lower())

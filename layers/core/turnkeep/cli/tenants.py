@@ -64,7 +64,7 @@ def erase(where: Where, tenant: str, yes: bool) -> None:
     sessions = counted(sum(1 for _ in all_sessions(backend, tenant, None)), "session")
     what = f"the tenant {tenant}, with {keys} and {sessions}, from {where}"
     confirm(f"Erase {what}? It cannot be undone.", yes=yes)
-    with Progress():
+    with Progress(f"Erasing {sessions}"):
         erase_tenant_records(store, tenant)
         erasure.erase(backend, tenant, None)
     note(f"Erased {what}.")

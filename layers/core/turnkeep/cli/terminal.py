@@ -102,8 +102,8 @@ def confirm(question: str, *, yes: bool) -> None:
 class Progress:
     """A line on standard error that says how far long work has come. Short work shows none."""
 
-    def __init__(self) -> None:
-        self._text = ""
+    def __init__(self, text: str) -> None:
+        self._text = text
         self._in_place = sys.stderr.isatty()
         self._over = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -128,7 +128,7 @@ class Progress:
     def _tick(self) -> None:
         began = time.monotonic()
         while not self._over.wait(_SECONDS_IN_PLACE if self._in_place else _SECONDS_IN_A_LOG):
-            line = one_line(f"{self._text or 'Working'} ({time.monotonic() - began:.0f} s)", 78)
+            line = one_line(f"{self._text} ({time.monotonic() - began:.0f} s)", 78)
             self._erase()
             click.echo(line, err=True, nl=not self._in_place)
 

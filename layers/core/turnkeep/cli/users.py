@@ -42,6 +42,6 @@ def erase(where: Where, user: str, tenant: str, yes: bool) -> None:
     count = counted(sum(1 for _ in all_sessions(backend, tenant, user)), "session")
     what = f"the user {user} of the tenant {tenant}, with {count}, from {where}"
     confirm(f"Erase {what}? It cannot be undone.", yes=yes)
-    with Progress():
+    with Progress(f"Erasing {count}"):
         erasure.erase(backend, tenant, user)
     note(f"Erased {what}.")
