@@ -13,7 +13,7 @@ EVERYONE = "*"
 
 AgentNames = Annotated[
     list[Annotated[str, AfterValidator(lambda name: check_name(name, "agents"))]],
-    Field(min_length=1, max_length=32),
+    Field(min_length=1, max_length=32, fail_fast=True),
 ]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 # Parents come first. Each `__init__` does nothing but import names from its modules.
 _INDEXES = ("types", "types.shared", "types.shared_params", "types.chat", "types.responses", "lib")
-_IMPORT = re.compile(r"^from (\.+\w+) import (\([^)]*|.*)", re.MULTILINE)
+_IMPORT = re.compile(r"^from ([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
 
 
 def import_openai_lean() -> ModuleType:
@@ -33,6 +33,16 @@ def import_openai_lean() -> ModuleType:
             for name in [name for name in sys.modules if name.partition(".")[0] == "openai"]:
                 del sys.modules[name]
     return importlib.import_module("openai")
+
+
+def defer_index(name: str) -> None:
+    """Make a package whose `__init__` only imports names load each when it is first asked for."""
+    spec = None if name in sys.modules else importlib.util.find_spec(name)
+    if spec and isinstance(spec.loader, SourceFileLoader):
+        sys.modules[name] = package = importlib.util.module_from_spec(spec)
+        parent, _, child = name.rpartition(".")
+        setattr(sys.modules[parent], child, package)
+        _load_on_demand(package, spec.loader)
 
 
 def _defer_indexes() -> None:
@@ -55,7 +65,8 @@ def _load_on_demand(package: ModuleType, loader: SourceFileLoader) -> None:
         if name.startswith("__") and name != "__all__":
             raise AttributeError(name)
         for module, names in imports:
-            if f" {name} as {name}," in f" {names},":
+            wanted = f" {name} as {name}," if " as " in names else f" {name},"
+            if wanted in f" {names},":
                 return getattr(importlib.import_module(module, package.__name__), name)
         if PathFinder.find_spec(name, package.__path__):
             return importlib.import_module(f".{name}", package.__name__)

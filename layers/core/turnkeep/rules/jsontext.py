@@ -36,6 +36,8 @@ def check_json(value: Any, what: str, depth: int = 1) -> None:
     elif isinstance(value, dict | list):
         if depth > limits.JSON_DEPTH:
             raise InvalidRequest(f"{what} {_TOO_DEEP}")
+        if isinstance(value, dict) and len(value) > limits.JSON_KEYS:
+            raise InvalidRequest(f"{what} has an object of over {limits.JSON_KEYS:,} keys.")
         if isinstance(value, dict) and not all(isinstance(name, str) for name in value):
             raise InvalidRequest(f"{what} has a key that is not a string.")
         for child in (*value, *value.values()) if isinstance(value, dict) else value:

@@ -23,7 +23,8 @@ class Schema(BaseModel):
 
 def _explain(error: ValidationError) -> TurnkeepError:
     # Of a union's branches, the one that got furthest is the one that the caller meant.
-    problem = max(error.errors(), key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
     if isinstance(cause := problem.get("ctx", {}).get("error"), TurnkeepError):
         return cause
     path = [part for part in problem["loc"] if not _names_a_branch(part)]
