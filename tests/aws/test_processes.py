@@ -21,10 +21,10 @@ import gc, json, socket, sys, types
 connections = []
 sys.addaudithook(lambda event, _: event == "socket.connect" and connections.append(event))
 from turnkeep.aws.api import handler
-report = {"connections": len(connections), "started": list(sys.modules), "collects": gc.isenabled()}
+report = {"connections": len(connections), "started": list(sys.modules)}
 context = types.SimpleNamespace(get_remaining_time_in_millis=lambda: 29_000)
 report["status"] = handler(json.loads(sys.argv[1]), context)["statusCode"]
-print(json.dumps(report | {"modules": list(sys.modules)}))
+print(json.dumps(report | {"modules": list(sys.modules), "collects": gc.isenabled()}))
 """
 SEND = gateway_event("POST", "/v1/sessions/s/turns", {"content": "Hello"})
 

@@ -21,6 +21,7 @@ WITH_INPUT = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Do not use the `random` module")  # schemathesis does
 @pytest.mark.parametrize(("path", "method"), WITH_INPUT)
 def test_no_request_is_a_server_error(server, path, method):
     ok(server.client.post("/v1/sessions", json={"id": "s", "messages": said("q", "a")}), 201)

@@ -1,11 +1,12 @@
 """Every route, as a buffered API Gateway handler."""
 
 import time
+from contextlib import nullcontext
 from typing import Any
 
-from turnkeep.aws.starting import is_for_snapshot, load_turn, uncollected
+from turnkeep.aws.starting import is_for_snapshot, load_turn, starting, uncollected
 
-with uncollected():
+with starting():
     from turnkeep.aws.deployment import deploy
     from turnkeep.environment import Environment
     from turnkeep.http.app import App
@@ -15,7 +16,12 @@ with uncollected():
     if is_for_snapshot():
         load_turn()
 
+# The first request is mostly imports, too.
+_first_request = [uncollected()]
+
 
 def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
     """Answer a REST API's proxy event."""
-    return _app.handle(event, time.time() + context.get_remaining_time_in_millis() / 1000)
+    deadline = time.time() + context.get_remaining_time_in_millis() / 1000
+    with _first_request.pop() if _first_request else nullcontext():
+        return _app.handle(event, deadline)

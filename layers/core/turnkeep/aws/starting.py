@@ -1,4 +1,4 @@
-"""Starting quickly. Nothing here is imported by anything but an entry point."""
+"""Starting quickly, in a process that is ours alone."""
 
 import gc
 import os
@@ -13,12 +13,26 @@ _importing = threading.Lock()
 @contextmanager
 def uncollected() -> Iterator[None]:
     """For imports: what they make is never garbage, so the collector need never look at it."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
-        gc.enable()
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """For an entry point's imports and wiring."""
+    # pydantic would read every installed package's metadata to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    with uncollected():
+        # Every request needs it, and it imports faster here than deep inside a request.
+        import botocore.session  # noqa: F401
+
+        yield
 
 
 def load_model_client() -> None:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from turnkeep.aws.starting import load_turn, uncollected
+from turnkeep.aws.starting import load_turn, starting
 
 
 def main() -> None:
     """Serve on loopback, at the adapter's port, until the process is ended."""
-    with uncollected():
+    with starting():
         from turnkeep.aws.deployment import deploy
         from turnkeep.aws.telemetry import trace_header
         from turnkeep.environment import Environment

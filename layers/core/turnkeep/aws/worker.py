@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from turnkeep.aws.starting import uncollected
+from turnkeep.aws.starting import starting
 
-with uncollected():
+with starting():
     from turnkeep.aws.deployment import deploy
     from turnkeep.aws.signals import invoke_worker
     from turnkeep.core.threads import batched, each

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import FailFast, Field
 
 from turnkeep.errors import Forbidden
 from turnkeep.http.request import Request
@@ -18,6 +18,8 @@ def _described_as(shape: str) -> Any:
 
 
 NewMessage = Annotated[dict[str, Any], _described_as("NewMessage")]
+# Otherwise a million wrong items would make a million errors.
+NewMessages = Annotated[list[NewMessage], FailFast()]
 Content = Annotated[str | list[Any], _described_as("Content")]
 Name = Annotated[str, _described_as("Name")]
 

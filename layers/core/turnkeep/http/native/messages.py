@@ -8,7 +8,7 @@ from turnkeep.core import history, listing
 from turnkeep.core.entries import Entry
 from turnkeep.core.head import read_head
 from turnkeep.errors import InvalidRequest, NotFound
-from turnkeep.http.native.fields import Content, NewMessage, Paging, given, limit_token
+from turnkeep.http.native.fields import Content, NewMessages, Paging, given, limit_token
 from turnkeep.http.request import Request
 from turnkeep.http.routes import Routes
 from turnkeep.http.view import view_of
@@ -25,7 +25,7 @@ routes = Routes()
 class Append(Schema):
     """Messages to add, all or none."""
 
-    messages: Annotated[list[NewMessage], Field(min_length=1)]
+    messages: Annotated[NewMessages, Field(min_length=1)]
 
 
 class MessageChange(Schema):

@@ -11,7 +11,7 @@ from turnkeep.core.options import Sending
 from turnkeep.core.preview import preview
 from turnkeep.core.records import TurnRequest
 from turnkeep.errors import InvalidRequest
-from turnkeep.http.native.fields import Name, NewMessage, Paging, given, limit_token
+from turnkeep.http.native.fields import Name, NewMessages, Paging, given, limit_token
 from turnkeep.http.request import Request
 from turnkeep.http.routes import Query, Routes
 from turnkeep.http.view import view_of
@@ -37,14 +37,14 @@ class _About(Settings):
 class SessionChange(_About):
     """Only what is sent changes. The settings in `inherit` follow the agent again."""
 
-    inherit: list[str] = Field(default_factory=list)
+    inherit: list[str] = Field(default_factory=list, fail_fast=True)
 
 
 class NewSession(_About):
     """Leading system messages become the setting `system`. The id is a new UUID by default."""
 
     id: Name | None = None
-    messages: list[NewMessage] | None = None
+    messages: NewMessages | None = None
 
 
 class Fork(Schema):

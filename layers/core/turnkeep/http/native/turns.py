@@ -1,7 +1,9 @@
 """Turns: send, read, follow, resume and cancel."""
 
 from collections.abc import Generator, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import FailFast
 
 from turnkeep.core import follow, sending
 from turnkeep.core.events import KEEP_ALIVE_SECONDS, Event
@@ -10,7 +12,7 @@ from turnkeep.core.records import TurnRequest
 from turnkeep.core.resuming import Answer, cancel, resume
 from turnkeep.errors import Forbidden, InvalidRequest, TurnkeepError
 from turnkeep.http.failures import explain
-from turnkeep.http.native.fields import Content, Name, NewMessage, limit_token
+from turnkeep.http.native.fields import Content, Name, NewMessages, limit_token
 from turnkeep.http.request import Request
 from turnkeep.http.response import KEEP_ALIVE, Response, event_stream, frame, json_response
 from turnkeep.http.routes import Routes
@@ -44,7 +46,7 @@ class Send(_Running):
     """Either `content` or `messages`. `agent` is for a session's first use."""
 
     content: Content | None = None
-    messages: list[NewMessage] | None = None
+    messages: NewMessages | None = None
     agent: Name | None = None
     variables: dict[str, str] | None = None
 
@@ -60,7 +62,7 @@ class Send(_Running):
 class Resume(_Running):
     """Answers to the calls in a turn's `pending`."""
 
-    results: list[Answer]
+    results: Annotated[list[Answer], FailFast()]
 
 
 @routes("POST", TURNS, returns="Turn", reads=("Idempotency-Key",), streams=True, may_defer=True)
