@@ -28,7 +28,7 @@ _EVENTS = (
     "`text.delta`, `reasoning.delta`, `tool.called`, `tool.finished`, and last `turn.finished` "
     "(a Turn) or, if the stream itself breaks, `error` (a Failure)."
 )
-_HEADERS = {
+_HEADERS: dict[str, tuple[str, Json]] = {
     "X-User-Id": ("The user that an API key acts for; `default` if left out.", {}),
     "Idempotency-Key": (
         "Makes a retry the same request. It belongs to its session, and lasts 7 days.",
@@ -123,7 +123,7 @@ def _parameters(route: Route) -> list[Json]:
 
 def _responses(route: Route) -> Json:
     runs_a_turn = route.streams and route.method == "POST"
-    success = _content("Done.", route.returns) if route.returns else {"description": "Done."}
+    success: Json = _content("Done.", route.returns) if route.returns else {"description": "Done."}
     if route.streams:
         events = {"schema": {"description": _EVENTS}}
         success["content"] = success.get("content", {}) | {EVENT_STREAM: events}

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from turnkeep.errors import Forbidden
 from turnkeep.http.request import Request
@@ -19,7 +19,7 @@ def _described_as(shape: str) -> Any:
 
 NewMessage = Annotated[dict[str, Any], _described_as("NewMessage")]
 # Otherwise a million wrong items would make a million errors.
-NewMessages = Annotated[list[NewMessage], FailFast()]
+NewMessages = Annotated[list[NewMessage], Field(fail_fast=True)]
 Content = Annotated[str | list[Any], _described_as("Content")]
 Name = Annotated[str, _described_as("Name")]
 

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import FailFast
+from pydantic import Field
 
 from turnkeep.core import follow, sending
 from turnkeep.core.events import KEEP_ALIVE_SECONDS, Event
@@ -62,7 +62,7 @@ class Send(_Running):
 class Resume(_Running):
     """Answers to the calls in a turn's `pending`."""
 
-    results: Annotated[list[Answer], FailFast()]
+    results: Annotated[list[Answer], Field(fail_fast=True)]
 
 
 @routes("POST", TURNS, returns="Turn", reads=("Idempotency-Key",), streams=True, may_defer=True)
