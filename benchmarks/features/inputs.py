@@ -3,7 +3,7 @@
 import base64
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Input(NamedTuple):
 def run(options: Options) -> Iterator[Table]:
     with open_doors() as doors:
         yield _turns(doors, tries=1 if options.quick else 5)
-        yield _crowd(doors, 1000 if options.quick else 10_000)
+    yield _crowd(1000 if options.quick else 10_000)
 
 
 def _turns(doors: Doors, tries: int) -> Table:
@@ -94,26 +94,32 @@ def _content(given: Input) -> Any:
     return [{"type": "text", "text": given.text}, image] if given.image else given.text
 
 
-def _crowd(doors: Doors, many: int) -> Table:
-    few, columns = 100, []
+def _crowd(many: int) -> Table:
+    few = 100
     progress(f"making {many:,} sessions")
-    for count in (few, many):
-        *_, last = (doors.seed(1, f"has-{count}") for _ in range(count))
-        command = ("sessions", "list", "--user", last.user, "--limit", "100")
-        acts = {
-            "List 100 of the user's": partial(doors.http, last, "GET", "/v1/sessions"),
-            "List 100 of the tenant's": partial(doors.http, last, "GET", "/v1/sessions?user=*"),
-            "List 100 with the command": partial(doors.command, *command),
-            "Send to one": partial(_by_http, doors, last, Input("Hello")),
-        }
-        columns.append([min(doors.elapsed(act) for _ in range(3)) for act in acts.values()])
-    growth = max(b / a for a, b in zip(*columns, strict=True))
+    with open_doors() as small, open_doors() as large:
+        acts = _with_sessions(small, few), _with_sessions(large, many)
+        rows = []
+        for name in acts[0]:
+            pairs = [(small.elapsed(acts[0][name]), large.elapsed(acts[1][name])) for _ in range(5)]
+            rows.append([name, *map(min, zip(*pairs, strict=True))])
     return Table(
         "A user with many sessions",
         ["Operation", f"{few} sessions, ms", f"{many:,} sessions, ms"],
-        list(zip(acts, *columns, strict=True)),
-        targets=[Target("The worst growth", growth, at_most=2, unit="x")],
+        rows,
+        targets=[Target("The worst growth", max(b / a for _, a, b in rows), at_most=2, unit="x")],
     )
+
+
+def _with_sessions(doors: Doors, count: int) -> dict[str, Callable[[], object]]:
+    *_, last = (doors.seed(1, "ada") for _ in range(count))
+    command = ("sessions", "list", "--user", last.user, "--limit", "100")
+    return {
+        "List 100 of the user's": partial(doors.http, last, "GET", "/v1/sessions"),
+        "List 100 of the tenant's": partial(doors.http, last, "GET", "/v1/sessions?user=*"),
+        "List 100 with the command": partial(doors.command, *command),
+        "Send to one": partial(_by_http, doors, last, Input("Hello")),
+    }
 
 
 def _chinese(characters: int) -> str:

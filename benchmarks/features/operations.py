@@ -64,11 +64,6 @@ def _export(case: Case) -> None:
         case.chat().export(file)
 
 
-def _open_in_console(case: Case) -> None:
-    for path in ("~", f"~/messages?order=desc&limit={PAGE}", "~/context"):
-        case.http("GET", path)
-
-
 def _remove(case: Case) -> None:
     (added,) = case.http("POST", "~/messages", {"messages": [HELLO]})["data"]
     case.http("DELETE", f"~/messages/{added['id']}")
@@ -122,7 +117,8 @@ OPERATIONS = {
         Operation("Read the session", _http("GET", "~")),
         Operation("Change its title", _http("PATCH", "~", {"title": "New"})),
         Operation("Read a page", _http("GET", f"~/messages?limit={PAGE}")),
-        Operation("Read it, its last page and its context", _open_in_console),
+        Operation("Read the last page", _http("GET", f"~/messages?order=desc&limit={PAGE}")),
+        Operation("Preview the context", _http("GET", "~/context")),
         Operation("Send", _http("POST", "~/turns", {"content": "Hello"})),
         Operation("Edit a message", _http("PATCH", "~/messages/{message}", {"content": "New"})),
         Operation("Append, then remove", _remove),

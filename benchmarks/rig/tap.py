@@ -2,7 +2,8 @@
 
 While an emulator works, the function is frozen and the clock stands still. The reply is then held
 until the call has lasted exactly its service's latency. So a slow emulator adds nothing to a
-turn, and whatever a function does beside a wait is credited to it.
+turn, and whatever a function does beside a wait is credited to it. Being frozen costs a
+function about 0.015 ms of CPU for each of its threads, each time.
 """
 
 import json
@@ -166,7 +167,10 @@ class _Relay(BaseHTTPRequestHandler):
         reply = self.server.relay(self._began, self.command, self.path, headers, body)
         data = reply.data or b""
         lines = [f"HTTP/1.1 {reply.status} -", f"content-length: {len(data)}"]
-        lines += [f"{n}: {v}" for n, v in reply.headers.items() if n.lower() not in _OWN_HEADERS]
+        for name, value in reply.headers.items():
+            # The emulator adds CORS headers, which AWS does not and a function would have to parse.
+            if name.lower() not in _OWN_HEADERS and not name.lower().startswith("access-control-"):
+                lines.append(f"{name}: {value}")
         self.wfile.write("\r\n".join([*lines, "", ""]).encode("latin-1") + data)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _relay
