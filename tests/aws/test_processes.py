@@ -48,6 +48,7 @@ def test_a_turn_imports_only_what_it_needs(environment):
     assert not set(ran["modules"]) & {
         *("boto3", "jwt", "jsonschema", "waitress", "sqlite3", "openai.types.chat.chat_completion"),
         "aws_lambda_powertools.event_handler.openapi.params",
+        "aws_lambda_powertools.utilities.data_classes.s3_event",
         *("turnkeep.http.shapes", "turnkeep.http.openai_api", "turnkeep.http.native.sessions"),
     }
 

@@ -32,6 +32,11 @@ def starting() -> Iterator[None]:
         # Every request needs it, and it imports faster here than deep inside a request.
         import botocore.session  # noqa: F401
 
+        from turnkeep.models.lean import defer_index
+
+        # These would import a class for every kind of event that AWS has.
+        defer_index("aws_lambda_powertools.utilities.data_classes")
+        defer_index("aws_lambda_powertools.event_handler")
         yield
 
 

@@ -27,7 +27,7 @@ class Telemetry:
 
     def __init__(self, *, tracing: bool) -> None:
         self._tracing = tracing
-        # Alarms depend on these lines, so no setting of the log level may drop them.
+        # Alarms depend on these lines, so POWERTOOLS_LOG_LEVEL must not drop them.
         self._logger = Logger(level=logging.INFO, location=None)
 
     def __call__(self, event: str, facts: Mapping[str, Any]) -> None:
