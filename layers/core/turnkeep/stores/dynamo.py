@@ -10,6 +10,7 @@ from botocore.exceptions import ClientError
 from turnkeep.clients import aws_client
 from turnkeep.errors import StorageUnavailable
 from turnkeep.stores import items
+from turnkeep.stores.dynamo_direct import call_directly
 from turnkeep.stores.dynamo_failures import attempts, code_of, contention, reported
 from turnkeep.stores.dynamo_requests import (
     Attributes,
@@ -76,7 +77,9 @@ class DynamoStore:
 
     @cached_property
     def _client(self) -> Any:
-        return self._given_client or aws_client("dynamodb", **self._config)
+        # The first of a call's three attempts is made directly.
+        retries = {"mode": "standard", "total_max_attempts": 2}
+        return self._given_client or aws_client("dynamodb", **self._config | {"retries": retries})
 
     def create(self) -> None:
         """Make the table and a private bucket, and wait for them. Harmless if they exist."""
@@ -244,7 +247,9 @@ class DynamoStore:
         with reported(self._label):
             for _ in attempts(self._patience):
                 try:
-                    return getattr(self._client, operation)(**request)
+                    if self._given_client:
+                        return getattr(self._given_client, operation)(**request)
+                    return call_directly(self._client, operation, request)
                 except ClientError as error:
                     cause = contention(error, keys)
                     # A token must outlive every attempt that may yet be applied. Only a
