@@ -32,11 +32,11 @@ class _Slot(Schema):
 
 class _Native(Schema):
     origin: str = Field(alias="from")
-    items: Annotated[list[_Slot], Field(fail_fast=True)] = []
+    items: Annotated[list[_Slot], Field(fail_fast=True)] = Field(default_factory=list)
     reasoning_content: str = ""
-    reasoning_details: _Objects = []
+    reasoning_details: _Objects = Field(default_factory=list)
     extra_content: Any = None
-    calls: list[Any] = []
+    calls: list[Any] = Field(default_factory=list)
 
 
 def check_native(native: Any, param: str) -> None:
