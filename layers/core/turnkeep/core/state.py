@@ -1,7 +1,7 @@
 """A turn as its caller sees it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from turnkeep.core import ids, transcript
@@ -12,8 +12,11 @@ from turnkeep.core.records import TurnRecord, record_key
 from turnkeep.errors import Interrupted, InvalidRequest, NotFound, TurnkeepError
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import parse_json
-from turnkeep.rules.messages import text_of
+from turnkeep.rules.messages import Message, text_of
 from turnkeep.rules.names import Address
+
+# How many characters of the question `turn.started` has.
+_QUOTED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,10 +121,20 @@ class TurnState:
         }
 
     def to_opening(self) -> dict[str, Any]:
-        """The Turn of `turn.started`. An event must fit in an item, so it has none of the bulk."""
+        """The Turn of `turn.started`. An event must fit in an item, so it has none of the bulk.
+
+        It quotes the question, which a follower cannot read anywhere else until it is stored.
+        """
         turn = TurnState(self.address, self.record).to_dict()
         begun = {"status": "running", "reply": None, "error": None, "finish_reason": None}
-        return turn | begun | {"round": self.record.round or None, "steps": []}
+        quoted = [_quote(entry) for entry in self.entries if entry.role == "user"][-1:]
+        return turn | begun | {"round": self.record.round or None, "steps": [], "messages": quoted}
+
+
+def _quote(entry: Entry) -> Message:
+    text = text_of(entry.message) if entry.message else ""
+    start = text if len(text) <= _QUOTED else text[:_QUOTED] + "…"
+    return replace(entry, message={"role": "user", "content": start}, notes="").to_dict()
 
 
 def find_record(backend: Backend, head: Head, turn_id: str) -> TurnRecord | None:

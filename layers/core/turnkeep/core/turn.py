@@ -61,7 +61,8 @@ class Turn:
                 if listen:
                     attempt.events = EventLog(attempt.backend, lease.head, attempt.record, listen)
                     lease.on_tick = attempt.events.flush
-                    attempt.emit("turn.started", **self.state.to_opening())
+                    begun = TurnState(lease.head.address, attempt.record, self._journal.entries)
+                    attempt.emit("turn.started", **begun.to_opening())
                 self._run()
         except TurnkeepError as error:
             error.turn_id = self.id
