@@ -12,12 +12,13 @@ from turnkeep.errors import InvalidRequest
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import check_json, check_size, to_json
 from turnkeep.rules.messages import Message, check_message
+from turnkeep.rules.native import check_native
 from turnkeep.rules.tokens import count_message
 from turnkeep.stores.protocol import Item, Put, Store, Value
 
 # What the API adds to a message. A caller may send these back, and the model never sees them.
 NOTES = ("metadata", "feedback", "approval")
-_OURS = frozenset({"id", "round", "turn_id", "created_at", "step", *NOTES})
+_OURS = frozenset({"id", "round", "turn_id", "created_at", "step", "native", *NOTES})
 
 # How many removed messages an import leaves room for, so that the others keep their ids.
 _MOST_GAPS = 10_000
@@ -78,7 +79,7 @@ class Entry:
     def hold(self, message: Message, native: dict[str, Any] | None = None) -> None:
         """Take a message as a caller or a model gave it."""
         self.message = {name: value for name, value in message.items() if name not in _OURS}
-        self.native, self.role, self.blob = native, message["role"], ""
+        self.native, self.role, self.blob = native or message.get("native"), message["role"], ""
         self.tokens = count_message(self.for_model())
         self.size = len(self._body.encode())
         self.annotate({name: message[name] for name in NOTES if message.get(name) is not None})
@@ -115,6 +116,8 @@ def check_messages(messages: Sequence[Any], param: str = "messages") -> None:
         where = f"{param}[{index}]"
         check_json(check_message(message, where), f"`{where}`")
         check_notes(message, f"{where}.")
+        if message.get("native") is not None:
+            check_native(message["native"], f"{where}.native")
 
 
 def check_notes(message: Mapping[str, Any], where: str = "") -> None:

@@ -41,8 +41,10 @@ class Plan:
     ) -> "Plan":
         """`own` are the session's settings. Unless `strict`, a variable may be missing."""
         tenant = head.address.tenant
-        settings = agent_settings(backend, tenant, head.agent).overridden(own | request.overrides)
-        settings = settings.extended(**request.additions)
+        agent = agent_settings(backend, tenant, head.agent)
+        if request.stacks_prompts and "system" in own:
+            own = own | {"system": agent.extended(own["system"]).system}
+        settings = agent.overridden(own | request.overrides).extended(**request.additions)
         provider = backend.provider(settings.provider)
         if not (model_name := settings.model or provider.default_model):
             raise InvalidRequest(

@@ -40,6 +40,10 @@ class TurnRequest:
     calls: Literal["run", "ask", "leave"] = "run"
     # A door's own note, kept with the record.
     label: dict[str, Any] = field(default_factory=dict)
+    # Whether to fail, and not leave old rounds out, when the history does not fit.
+    whole_history: bool = False
+    # Whether the session's own `system` goes after its agent's, and not in its place.
+    stacks_prompts: bool = False
 
     def to_put(self, store: Store, head: Head, record: "TurnRecord") -> Put:
         """The write that stores it. A blob is noted in `record`, to go when the turn ends."""

@@ -11,7 +11,7 @@ from turnkeep.core.events import LONGEST_TEXT
 from turnkeep.core.summaries import PAUSE, Summarizer
 from turnkeep.core.threads import spawn
 from turnkeep.core.window import Round
-from turnkeep.errors import ContextOverflow, ModelError, ModelTimeout, TooLarge
+from turnkeep.errors import ContextOverflow, InvalidRequest, ModelError, ModelTimeout, TooLarge
 from turnkeep.models.protocol import ModelRequest, Reply
 from turnkeep.rules.messages import Message
 from turnkeep.rules.settings import SummarySettings
@@ -46,6 +46,11 @@ class Steps:
         attempt, record = self._attempt, self._attempt.record
         context = self._build(prompt, values)
         while True:
+            if attempt.request.whole_history and context.rounds_left_out:
+                raise InvalidRequest(
+                    "The history does not fit in the model's context. Set `truncation` to `auto`.",
+                    param="truncation",
+                )
             if context.rounds or self._last is None:
                 self._last = context
             shown = self._last
