@@ -71,16 +71,19 @@ class EventLog:
     def flush(self) -> None:
         """Store what has gathered, in order. What a failure leaves is stored by the next call."""
         with self._storing:
-            while self._unstored:
+            # Only what is here now: chasing a fast stream would hold up the heartbeat.
+            left = len(self._unstored)
+            while left:
                 batch: list[str] = []
                 size = 0
-                for event in self._unstored[:]:
+                for event in self._unstored[:left]:
                     batch.append(_encode(event))
                     if (size := size + len(batch[-1])) > _BATCH_CHARACTERS:
                         break
                 first = self._unstored[0].id
                 self._store(first, batch)
                 del self._unstored[: len(batch)]
+                left -= len(batch)
 
     def close(self) -> None:
         """Wait for a write that is under way, and leave nothing for a later one."""

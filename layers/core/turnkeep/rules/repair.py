@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -85,24 +86,20 @@ def _results(
     """Each call's result, looked for up to the next step that makes calls."""
     results: dict[int, str] = {}
     # OpenAI's API can append a step's calls one by one, and all their results after them.
-    ids = {call.get("id") for call in calls}
+    unanswered: dict[str | None, OrderedDict[int, None]] = {}
+    for index, call in enumerate(calls):
+        unanswered.setdefault(call.get("id"), OrderedDict())[index] = None
     for message in messages[start : start + limits.TOOLS]:
         more = message.get("tool_calls")
-        if not more or any(call.get("id") in ids for call in more):
+        if not more or any(call.get("id") in unanswered for call in more):
             break
         start += 1
     for position in range(start, len(messages)):
         message = messages[position]
         if message.get("tool_calls") or len(results) == len(calls):
             break
-        if message["role"] != "tool":
-            continue
-        matches = [
-            index
-            for index, call in enumerate(calls)
-            if index not in results and call.get("id") == message.get("tool_call_id")
-        ]
-        if matches:
-            index = message["call"] if message.get("call") in matches else matches[0]
+        if message["role"] == "tool" and (matches := unanswered.get(message.get("tool_call_id"))):
+            index = message["call"] if message.get("call") in matches else next(iter(matches))
+            del matches[index]
             results[index] = text_of(message)
     return [results.get(index, NO_RESULT) for index in range(len(calls))]

@@ -16,6 +16,8 @@ HISTORY = {"placeholder": "history"}
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Count = Annotated[int, Field(ge=0, le=1_000_000_000)]
 Positive = Annotated[int, Field(ge=1, le=1_000_000_000)]
+# Without `fail_fast`, pydantic makes an error for each wrong item of a list, however many.
+Prompt = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 _VARIABLE = re.compile(r"[^\W\d]\w*")
 
@@ -83,7 +85,7 @@ class ChainStep(Schema):
     """A model step (`prompt`) or a tool step (`tool` and `arguments`)."""
 
     name: str
-    prompt: str | list[dict[str, Any]] | None = None
+    prompt: str | Prompt | None = None
     tool: ToolName | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
 
@@ -113,18 +115,23 @@ class Settings(Schema):
     model: str | None = None
     params: dict[str, Any] | None = None
     system: str | None = None
-    prompt: list[dict[str, Any]] | None = None
+    prompt: Prompt | None = None
     variables: dict[str, str | None] | None = None
     context_window_size: Count | None = None
     context_window_step: Positive = 1
     max_context_tokens: Positive = 32_000
     summary: SummarySettings | None = None
     ttl_seconds: Positive | None = None
-    tools: Annotated[list[ToolName | ToolUse], Field(max_length=limits.TOOLS)] | None = None
+    tools: (
+        Annotated[list[ToolName | ToolUse], Field(max_length=limits.TOOLS, fail_fast=True)] | None
+    ) = None
     max_steps: Annotated[int, Field(ge=1, le=1000)] = 30
-    chain: Annotated[list[ChainStep], Field(min_length=1, max_length=limits.CHAIN_STEPS)] | None = (
-        None
-    )
+    chain: (
+        Annotated[
+            list[ChainStep], Field(min_length=1, max_length=limits.CHAIN_STEPS, fail_fast=True)
+        ]
+        | None
+    ) = None
 
     @property
     def tool_uses(self) -> list[ToolUse]:

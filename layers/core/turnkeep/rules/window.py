@@ -1,13 +1,13 @@
 """Which rounds the model is shown, and when older ones are summarised."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from turnkeep.errors import InvalidRequest
 from turnkeep.rules.messages import SYSTEM_ROLES
 from turnkeep.rules.settings import Amount, SummarySettings
 
-M = TypeVar("M", bound=Mapping[str, Any])
+M = TypeVar("M")
 
 # A full window drops to this share of its room at once. It then only grows for many turns, and
 # so repeats a prefix that the provider has cached.
@@ -31,15 +31,19 @@ class Size(NamedTuple):
     rounds: int = 1
 
 
-def apply_sliding_window(messages: Sequence[M], rounds: int | None) -> list[M]:
+def apply_sliding_window(messages: Iterable[M], rounds: int | None) -> list[M]:
     """The system messages and the last `rounds` whole rounds. `None` keeps everything."""
-    if rounds is not None and rounds < 0:
-        raise InvalidRequest("`rounds` cannot be negative.", param="rounds")
-    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if rounds is not None and (type(rounds) is not int or rounds < 0):
+        raise InvalidRequest("`rounds` must be a whole number from 0, or `None`.", param="rounds")
+    given = list(messages)
+    roles = [m.get("role") if isinstance(m, Mapping) else getattr(m, "role", None) for m in given]
+    if None in roles:
+        raise InvalidRequest(f"`messages[{roles.index(None)}]` has no `role`.", param="messages")
+    starts = [index for index, role in enumerate(roles) if role == "user"]
     if rounds is None or (rounds and rounds >= len(starts)):
-        return list(messages)
-    first = starts[-rounds] if rounds else len(messages)
-    return [m for i, m in enumerate(messages) if i >= first or m["role"] in SYSTEM_ROLES]
+        return given
+    first = starts[-rounds] if rounds else len(given)
+    return [m for i, m in enumerate(given) if i >= first or roles[i] in SYSTEM_ROLES]
 
 
 def rounds_allowed(stored: int, size: int | None, step: int) -> int | None:
