@@ -10,6 +10,7 @@ import pytest
 
 from tests.http.answers import every_page, ok, refusal, said
 from tests.support.provider import Fail, Gate, Say, call
+from tests.support.server import eventually
 from turnkeep import tool
 from turnkeep.errors import StorageUnavailable
 
@@ -220,3 +221,14 @@ def test_a_body_of_many_wrong_items_is_refused_in_little_memory(server):
 
     assert ok(response, 400)["error"]["param"] == "messages[0]"
     assert peak < 20 * MB
+
+
+def test_a_turn_is_stored_though_its_client_left_before_it_began(server):
+    body = '{"content": "Hi"}'
+    head = f"POST {TURNS} HTTP/1.1\r\nAuthorization: Bearer {server.key}\r\n"
+    with socket.create_connection(("127.0.0.1", server.local.port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    eventually(lambda: server.client.get("/v1/sessions/s").json().get("rounds"))
+
+    assert server.texts("s") == ["Hi", "OK"]

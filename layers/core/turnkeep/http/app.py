@@ -37,10 +37,17 @@ class App:
         self._thread = threading.local()
 
     def handle(
-        self, event: Mapping[str, Any], deadline: float = math.inf, *, can_stream: bool = False
+        self,
+        event: Mapping[str, Any],
+        deadline: float = math.inf,
+        *,
+        can_stream: bool = False,
+        has_left: Callable[[], bool] = bool,
     ) -> dict[str, Any]:
         """A proxy integration's response. With `can_stream`, its body may be a generator."""
-        request = Request(event, self.deployment, deadline, can_stream=can_stream)
+        request = Request(
+            event, self.deployment, deadline, can_stream=can_stream, has_left=has_left
+        )
         logs.request_id.set(request.id)
         routes = group_at(request.path)
         resolvers: dict[Routes, _Resolver] = vars(self._thread).setdefault("resolvers", {})

@@ -53,6 +53,16 @@ class _ErrorTask(ErrorTask):
 
 class _Channel(HTTPChannel):
     error_task_class = _ErrorTask
+    socket: Any
+
+    def check_client_disconnected(self) -> Any:
+        """Look now. If waitress read ahead, it would drop a request whose client left early."""
+        try:
+            return not (self.connected and self.socket.recv(1, socket.MSG_PEEK))
+        except BlockingIOError:
+            return False
+        except (OSError, AttributeError):  # The socket is `None` once it is closed.
+            return True
 
 
 class Listener(TcpWSGIServer):

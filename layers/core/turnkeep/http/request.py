@@ -3,7 +3,7 @@
 import base64
 import math
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote
@@ -31,10 +31,13 @@ class Request:
         deadline: float = math.inf,
         *,
         can_stream: bool = False,
+        has_left: Callable[[], bool] = bool,
     ) -> None:
         self.deployment = deployment
         self.deadline = deadline
         self.can_stream = can_stream
+        # Whether the client is known to have hung up. Behind API Gateway it never is.
+        self.has_left = has_left
         self.id: str = (event.get("requestContext") or {}).get("requestId") or str(uuid.uuid4())
         self.method: str = event["httpMethod"]
         # Still percent-encoded, and now wholly so: Powertools does not match every character.
