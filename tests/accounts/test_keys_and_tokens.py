@@ -79,6 +79,46 @@ def test_revoking_stops_a_key_and_its_tokens_everywhere(store, clock):
         there.authenticate(token)
 
 
+def test_a_revoked_users_tokens_stop_everywhere_and_later_ones_work(store, clock):
+    here, there = Authenticator(store, clock), Authenticator(store, clock)
+    server = here.authenticate(here.keys.create("acme")[0])
+    assert not here.tokens.revoke_user("acme", "lovelace")
+    old, bobs = (here.tokens.mint(server, user).token for user in ("lovelace", "bob"))
+    there.authenticate(old)
+
+    assert here.tokens.revoke_user("acme", "lovelace")
+    clock.now += 0.01
+    new = there.tokens.mint(server, "lovelace").token
+    clock.now += 5
+
+    for auth in (here, there):
+        with pytest.raises(Unauthorized, match="erased"):
+            auth.authenticate(old)
+        assert [auth.authenticate(token).user for token in (new, bobs)] == ["lovelace", "bob"]
+    assert "lovelace" not in repr(dump(store))
+    here.tokens.revoke_user("acme", "lovelace")
+    with pytest.raises(Unauthorized, match="erased"):
+        here.authenticate(new)
+
+
+def test_a_revocation_costs_older_tokens_one_read_and_newer_ones_none(auth, server, counted, clock):
+    old = auth.tokens.mint(server, "bob").token
+    auth.tokens.revoke_user("acme", "ada")
+    clock.now += 120
+    new = auth.tokens.mint(server, "cy").token
+    counted.reset()
+
+    auth.authenticate(new)
+    assert not counted.calls
+    auth.authenticate(old)
+    assert counted.calls == {"get": 1}
+    clock.now += 120
+    auth.authenticate(new)
+    counted.reset()
+    auth.authenticate(old)
+    assert not counted.calls
+
+
 def test_a_token_has_only_the_rights_that_it_was_given(auth, server):
     caller = auth.authenticate(auth.tokens.mint(server, "ada", ["support"]).token, "ada")
     assert caller == Caller("acme", "ada", by_token=True, agents=("support",), manage=False)

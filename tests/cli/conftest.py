@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.aws import new_dynamo_store
+from turnkeep.cli import users
 from turnkeep.cli.root import turnkeep
 from turnkeep.stores import SqliteStore
 
@@ -47,6 +48,11 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("TURNKEEP_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(users, "sleep", lambda seconds: None)
 
 
 @pytest.fixture

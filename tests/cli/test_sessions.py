@@ -5,10 +5,12 @@ import pytest
 
 from tests.cli.conftest import Cli, session
 from tests.support.stores import dump
+from turnkeep.accounts.authenticator import Authenticator
 from turnkeep.accounts.keys import Keys
+from turnkeep.cli import users
 from turnkeep.cli.offline import offline_backend
 from turnkeep.core import sessions, worker
-from turnkeep.errors import StorageUnavailable
+from turnkeep.errors import StorageUnavailable, Unauthorized
 from turnkeep.rules.names import Address
 from turnkeep.stores import SqliteStore
 
@@ -140,3 +142,28 @@ def test_a_mistyped_folder_is_neither_made_nor_taken_for_an_erasure():
     assert "no store in the folder typo" in typo("sessions", "list").stderr
     assert "no store in the folder typo" in typo("users", "erase", "ada", "-y", code=1).stderr
     assert not Path("typo").exists()
+
+
+@pytest.mark.parametrize("erased", [("users", "erase", "ada"), ("tenants", "erase", "default")])
+def test_what_a_token_stores_before_servers_notice_an_erasure_goes_too(cli, monkeypatch, erased):
+    auth = Authenticator(cli.store)
+    token = auth.tokens.mint(auth.authenticate(auth.keys.create("default")[0]), "ada").token
+
+    def meanwhile(seconds):
+        sessions.create(offline_backend(cli.store), Address("default", "ada", "late"))
+        with pytest.raises(Unauthorized):
+            Authenticator(cli.store).authenticate(token)
+        waits.append(seconds)
+
+    waits = []
+    monkeypatch.setattr(users, "sleep", meanwhile)
+    cli(*erased, "--yes")
+
+    assert (waits, cli.exported()) == ([5], [])
+
+
+def test_a_dash_as_the_output_is_standard_output(cli):
+    cli.load(session("a", "Hi"))
+
+    assert cli.exported("-o", "-") == cli.exported() != []
+    assert not Path("-").exists()

@@ -6,14 +6,15 @@ from turnkeep.accounts.records import delete_all, tenant_partition
 from turnkeep.stores.protocol import Store
 
 
-def erase_tenant_records(store: Store, tenant: str) -> None:
-    """Remove a tenant's keys, issuers, token secret, agents, grants and limits. Harmless twice.
-
-    Its keys and tokens stop working within seconds, so do this before erasing its sessions.
-    """
+def lock_out(store: Store, tenant: str) -> bool:
+    """Stop a tenant's keys and tokens within seconds, and say whether it had any."""
     keys, issuers = Keys(store), Issuers(store)
-    for key in keys.list(tenant):
-        keys.revoke(tenant, key.id)
-    for issuer in issuers.list(tenant):
-        issuers.remove(tenant, issuer.id)
+    removed = [keys.revoke(tenant, key.id) for key in keys.list(tenant)]
+    removed += [issuers.remove(tenant, issuer.id) for issuer in issuers.list(tenant)]
+    return any(removed)
+
+
+def erase_tenant_records(store: Store, tenant: str) -> None:
+    """Remove a tenant's keys, issuers, token secret, agents, grants and limits. Harmless twice."""
+    lock_out(store, tenant)
     delete_all(store, tenant_partition(tenant))

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from turnkeep.accounts import keys
-from turnkeep.accounts.cache import Clock
+from turnkeep.accounts.cache import Cache, Clock
 from turnkeep.accounts.caller import AgentNames, Caller, check_token_user
-from turnkeep.accounts.records import Records, tenant_partition
+from turnkeep.accounts.records import Records, record_put, tenant_partition
 from turnkeep.errors import InvalidRequest, Unauthorized
-from turnkeep.rules.names import DEFAULT, check_name
+from turnkeep.rules.names import DEFAULT, check_name, digest
 from turnkeep.rules.schema import Schema
-from turnkeep.stores.protocol import Store
+from turnkeep.stores.protocol import Key, Put, Store
 
 ISSUER = "turnkeep"
 DEFAULT_TTL_SECONDS = 3600
@@ -25,6 +25,8 @@ MAX_TTL_SECONDS = 30 * 86_400
 _MAX_LENGTH = 8192
 _ALGORITHM = "HS256"
 _SECRET = "secret"
+# Two users may be revoked at once, or by unlike clocks, and the earlier time be written last.
+_DISORDER_SECONDS = 60
 
 
 class TokenRequest(Schema):
@@ -52,6 +54,8 @@ class Tokens:
 
     def __init__(self, store: Store, clock: Clock = time.time) -> None:
         self._records: Records[dict[str, Any]] = Records(store, "", dict, clock)
+        self._revoked_at: Cache[tuple[Key, float], float] = Cache(float("inf"), clock)
+        self._store = store
         self._clock = clock
 
     def mint(
@@ -69,18 +73,22 @@ class Tokens:
         names = agents if isinstance(agents, str) else list(agents)
         asked = TokenRequest.parse({"agents": names, "ttl_seconds": ttl_seconds, "manage": manage})
         user = f"visitor-{secrets.token_hex(12)}" if user is None else check_token_user(user)
-        expires_at = int(self._clock()) + asked.ttl_seconds
+        now = self._clock()
+        expires_at = int(now) + asked.ttl_seconds
         claims = {
             "iss": ISSUER,
             "aud": caller.tenant,
             "sub": user,
+            "iat": now,
             "exp": expires_at,
             "key": caller.key_id,
             "agents": asked.agents,
             "manage": asked.manage,
         }
-        secret = self._secret(caller.tenant, caller.key_id) or self._first_secret(caller.tenant)
-        token = jwt.encode(claims, secret, _ALGORITHM)
+        signing = self._signing(caller.tenant, caller.key_id) or self._records.setdefault(
+            tenant_partition(caller.tenant), _SECRET, {"secret": secrets.token_urlsafe(32)}
+        )
+        token = jwt.encode(claims, signing["secret"], _ALGORITHM)
         if len(token) > _MAX_LENGTH:
             raise InvalidRequest(
                 "The token would not fit in a header. Name fewer agents.", param="agents"
@@ -90,10 +98,12 @@ class Tokens:
     def verify(self, token: str, claimed: Mapping[str, Any]) -> Caller:
         """The caller of a token whose unchecked claims are `claimed`. Expiry is not checked."""
         tenant = check_name(claimed.get("aud"), "aud")
-        secret = self._secret(tenant, claimed.get("key"))
-        if secret is None:
+        signing = self._signing(tenant, claimed.get("key"))
+        if signing is None:
             raise Unauthorized("The token was not minted here.")
-        claims = signed_claims(token, secret, [_ALGORITHM])
+        claims = signed_claims(token, signing["secret"], [_ALGORITHM])
+        if self._is_revoked(tenant, claims, signing.get("last_revocation", 0)):
+            raise Unauthorized("The token's user was erased after it was minted. Get a new one.")
         return Caller(
             tenant,
             claims["sub"],
@@ -102,17 +112,45 @@ class Tokens:
             manage=claims["manage"],
         )
 
-    def _secret(self, tenant: str, key_id: object) -> str | None:
-        """The tenant's secret, if it has one yet, for a key that is still valid."""
+    def revoke_user(self, tenant: str, user: str) -> bool:
+        """Stop the tokens minted for a user until now, and say whether there could be any."""
+        partition, now = tenant_partition(tenant), self._clock()
+        # A secret that is only remembered must not be written back to an erased tenant.
+        self._records.forget(partition, _SECRET)
+        if (signing := self._records.get(partition, _SECRET)) is None:
+            return False
+        mark = Put(_mark(tenant, user), {"at": repr(now), "ttl": int(now) + MAX_TTL_SECONDS})
+        noted = record_put(
+            self._records.key(partition, _SECRET), signing | {"last_revocation": now}
+        )
+        self._store.transact([mark, noted])
+        self._records.forget(partition, _SECRET)
+        return True
+
+    def _is_revoked(self, tenant: str, claims: Mapping[str, Any], last_revocation: float) -> bool:
+        """Only a token from before the tenant's last revocation costs a read, and only once."""
+        if claims["iat"] > last_revocation + _DISORDER_SECONDS:
+            return False
+        key = _mark(tenant, claims["sub"])
+
+        def read() -> float:
+            [mark] = self._store.get([key])
+            return float(mark.fields["at"]) if mark else 0
+
+        return bool(claims["iat"] <= self._revoked_at.get((key, last_revocation), read))
+
+    def _signing(self, tenant: str, key_id: object) -> dict[str, Any] | None:
+        """The record of the tenant's secret, if it has one yet, for a key that is still valid."""
         names = [_SECRET, f"{keys.KIND}/{check_name(key_id, 'key')}"]
-        secret, key = self._records.get_many(tenant_partition(tenant), names)
+        signing, key = self._records.get_many(tenant_partition(tenant), names)
         if key is None:
             raise Unauthorized("The API key behind this token is unknown or was revoked.")
-        return None if secret is None else str(secret["secret"])
+        return signing
 
-    def _first_secret(self, tenant: str) -> str:
-        made = {"secret": secrets.token_urlsafe(32)}
-        return str(self._records.setdefault(tenant_partition(tenant), _SECRET, made)["secret"])
+
+def _mark(tenant: str, user: str) -> Key:
+    """When a user's tokens were revoked. It outlives their erasure, so it holds no name."""
+    return Key(tenant_partition(tenant), f"revoked/{digest(tenant, check_name(user, 'user'))}")
 
 
 def signed_claims(token: str, key: Any, algorithms: list[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from turnkeep.accounts.agents import Agents
 from turnkeep.accounts.issuers import Issuers
 from turnkeep.accounts.keys import Keys
 from turnkeep.accounts.meter import Meter
-from turnkeep.accounts.tenants import erase_tenant_records
+from turnkeep.accounts.tenants import erase_tenant_records, lock_out
 from turnkeep.accounts.toolbox import Toolbox
 from turnkeep.cli import options
 from turnkeep.cli.exporting import write_export
@@ -17,6 +17,7 @@ from turnkeep.cli.limits import limit_rows
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.terminal import Progress, confirm, counted, note
 from turnkeep.cli.usage import whole_report
+from turnkeep.cli.users import outwait_caches
 from turnkeep.cli.where import Where, where_options
 from turnkeep.core import erasure
 from turnkeep.core.listing import all_sessions
@@ -65,6 +66,8 @@ def erase(where: Where, tenant: str, yes: bool) -> None:
     what = f"the tenant {tenant}, with {keys} and {sessions}, from {where}"
     confirm(f"Erase {what}? It cannot be undone.", yes=yes)
     with Progress(f"Erasing {sessions}"):
+        if lock_out(store, tenant):
+            outwait_caches()
         erase_tenant_records(store, tenant)
         erasure.erase(backend, tenant, None)
     note(f"Erased {what}.")

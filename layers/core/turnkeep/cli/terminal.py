@@ -52,7 +52,7 @@ def write_json(pieces: Iterable[str], path: Path | None = None) -> None:
         _CONTROL_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", piece).encode()
         for piece in pieces
     )
-    if path is None:
+    if path is None or str(path) == "-":
         sys.stdout.buffer.writelines(encoded)
         sys.stdout.buffer.flush()
     else:

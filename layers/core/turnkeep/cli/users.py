@@ -1,10 +1,13 @@
 """`turnkeep users`."""
 
 from pathlib import Path
+from time import sleep
 
 import click
 
 from turnkeep.accounts.meter import Meter
+from turnkeep.accounts.records import CACHE_SECONDS
+from turnkeep.accounts.tokens import Tokens
 from turnkeep.cli import options
 from turnkeep.cli.exporting import write_export
 from turnkeep.cli.offline import offline_backend
@@ -37,11 +40,18 @@ def export(where: Where, user: str, tenant: str, output: Path | None) -> None:
 @options.yes
 @where_options()
 def erase(where: Where, user: str, tenant: str, yes: bool) -> None:
-    """Erase a user's sessions, usage and limits, for good."""
+    """Erase a user's sessions, usage and limits for good, and stop their minted tokens."""
     backend = offline_backend(where.existing())
     count = counted(sum(1 for _ in all_sessions(backend, tenant, user)), "session")
     what = f"the user {user} of the tenant {tenant}, with {count}, from {where}"
     confirm(f"Erase {what}? It cannot be undone.", yes=yes)
     with Progress(f"Erasing {count}"):
+        if Tokens(backend.store).revoke_user(tenant, user):
+            outwait_caches()
         erasure.erase(backend, tenant, user)
     note(f"Erased {what}.")
+
+
+def outwait_caches() -> None:
+    """A server that still remembers a revoked credential would store data after the erasure."""
+    sleep(CACHE_SECONDS)
