@@ -57,6 +57,10 @@ def test_a_missing_key_is_named(config, monkeypatch):
     [
         {"base_url": "localhost:8000"},
         {"base_url": "https://me:hunter2@localhost/v1"},
+        {"base_url": "http://localhost:99999/v1"},
+        {"base_url": "http://localhost/v1 "},
+        {"base_url": "http://localhost/v1\r"},
+        {"default_model": ""},
         {"key_env": "sk-hunter2"},
         {"key_secret": "sk-hunter2"},
         {"key_secret": "a", "key_env": "B"},

@@ -97,6 +97,7 @@ def test_every_page_has_the_whole_total_and_each_row_comes_once(memory, filters)
     "bad",
     [
         {"since": "yesterday"},
+        {"until": "0"},
         {"since": "2100-02-01", "until": "2100-01-01"},
         {"limit": 0},
         {"cursor": "nonsense"},

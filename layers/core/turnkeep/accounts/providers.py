@@ -1,6 +1,7 @@
 """Model providers, which the operator alone sets up."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,10 +42,10 @@ class ProviderConfig(Schema):
 
     base_url: str | None = None
     api: Api | None = None
-    default_model: str | None = None
+    default_model: Annotated[str, Field(min_length=1)] | None = None
     bedrock_region: Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$")] | None = None
     key_secret: Annotated[str, Field(min_length=1)] | None = None
-    key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
+    key_env: str | None = None
 
     def open(self) -> Provider:
         """The provider with its current key. Cheap enough to call on every turn."""
@@ -71,7 +72,16 @@ class ProviderConfig(Schema):
                 raise ValueError("it must start with https:// or http://")
             if "@" in parts.netloc:
                 raise ValueError("it must hold no credentials: use `key_secret` or `key_env`")
+            if " " in url or not url.isprintable() or parts.port == 0:
+                raise ValueError("it must hold no space or control character, and a real port")
         return url
+
+    @field_validator("key_env")
+    @classmethod
+    def _a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("it is a variable's name in capitals, such as GROQ_KEY, not the key")
+        return name
 
     @model_validator(mode="after")
     def _one_key(self) -> Self:

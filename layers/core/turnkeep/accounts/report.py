@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from datetime import date
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from turnkeep.accounts.inbox import COUNTS
 from turnkeep.accounts.totals import DAY, WHO, day_key, usage_partition
@@ -63,13 +63,20 @@ class UsageReport(Counts):
     next_cursor: str | None
 
 
+def _day(given: object) -> object:
+    try:
+        return date.fromisoformat(given) if isinstance(given, str) else given
+    except ValueError:
+        raise ValueError("it must be a day, as YYYY-MM-DD") from None
+
+
 class UsageQuery(Schema):
     """What to report. Both `since` and `until` are days that are included."""
 
     user: str | None = None
     agent: str | None = None
-    since: Annotated[date, Field(strict=False)] | None = None
-    until: Annotated[date, Field(strict=False)] | None = None
+    since: Annotated[date, BeforeValidator(_day)] | None = None
+    until: Annotated[date, BeforeValidator(_day)] | None = None
     limit: Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)] = 100
     cursor: str | None = None
 
