@@ -56,4 +56,8 @@ def test_without_its_extra_the_command_says_what_to_install():
     result = python("import sys; sys.modules['click'] = None; import turnkeep.cli as c; c.main()")
 
     assert result.returncode == 1
-    assert result.stderr == "The command line needs an extra: pip install 'turnkeep[cli]'\n"
+    assert result.stderr.endswith("In turnkeep's clone, run: pip install '.[cli]'\n")
+
+
+def test_a_mistyped_command_gets_a_suggestion(cli):
+    assert "Did you mean 'sessions'?" in cli("session", "list", code=2).stderr

@@ -54,6 +54,22 @@ def test_the_printed_command_works_and_its_key_outlives_a_restart(model):
         assert client.get("/v1/sessions").status_code == 200
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed.")
+def test_with_no_default_model_the_printed_command_still_works(model, monkeypatch):
+    def run(command):
+        return subprocess.run(command, shell=True, capture_output=True, text=True).stdout
+
+    monkeypatch.delenv("TURNKEEP_MODEL")
+    with piped("serve", "--port", 0, "--api-key", "k") as server:
+        assert "TURNKEEP_MODEL" in server.expect("the agents:")
+        assert '"name":"default"' in run(server.expect("Bearer k'"))
+
+    Cli()("agents", "put", "a", "-", input='{"model": "m", "variables": {"needed": null}}')
+    Cli()("agents", "put", "it's 2", "-", input='{"model": "m"}')
+    with serving() as (_, _, curl):
+        assert '"reply":"You said: Hello, I am muzi."' in run(curl)
+
+
 def test_a_given_key_and_a_files_tools_are_the_default_tenants(model):
     Path("maths.py").write_text(TOOLS)
     model.script(call("double", n=21), "Done.")
@@ -92,7 +108,7 @@ def test_a_broken_tool_file_is_named_with_its_line(cli, source, cause):
 def test_with_no_provider_and_no_local_model_it_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "mistralrs", None)
 
-    assert "turnkeep[local]" in cli("chat", code=1).stderr
+    assert "pip install '.[local]'" in cli("chat", code=1).stderr
 
 
 @pytest.mark.parametrize("named", [None, "some/larger-model"])

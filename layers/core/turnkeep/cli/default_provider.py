@@ -14,7 +14,7 @@ from turnkeep.stores import Store
 
 NO_MODEL = (
     "No provider is set, and the local model is not installed. Set OPENAI_API_KEY or "
-    "OPENAI_BASE_URL, with TURNKEEP_MODEL, or run: pip install 'turnkeep[local]'"
+    "OPENAI_BASE_URL, with TURNKEEP_MODEL, or run in turnkeep's clone: pip install '.[local]'"
 )
 
 local_model_option = click.option(

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import logging
 import shlex
 import signal
@@ -12,13 +13,15 @@ import click
 from turnkeep.accounts.keys import Keys
 from turnkeep.accounts.providers import Provider
 from turnkeep.cli import options
-from turnkeep.cli.default_provider import default_provider, local_model_option
+from turnkeep.cli.default_provider import default_provider, has_local_model, local_model_option
 from turnkeep.cli.terminal import inert, note, say
 from turnkeep.cli.where import Where, where_options
 from turnkeep.environment import Environment
 from turnkeep.http.local import LocalServer
 from turnkeep.rules.names import DEFAULT
+from turnkeep.rules.settings import Settings
 from turnkeep.tools import Runnable
+from turnkeep.wiring import Deployment
 
 
 @click.command()
@@ -61,13 +64,11 @@ def serve(
     else:
         keys.register(DEFAULT, api_key, "serve --api-key")
 
-    agent = server.deployment.agents.get(DEFAULT, DEFAULT)
-    has_model = environment.model or local_model or (agent and (agent.model or agent.provider))
+    is_local = bool(local_model) or (not environment.has_provider and has_local_model())
+    agent = _ready_agent(server.deployment, environment, is_local=is_local)
     _log_to_stderr()
     with contextlib.suppress(KeyboardInterrupt), server:
-        _introduce(server.url, api_key, where, tools)
-        if environment.has_provider and not has_model:
-            note("That needs a model's name, and none is set. Start again with TURNKEEP_MODEL.")
+        _introduce(server.url, api_key, where, tools, agent)
         server.wait()
     note("Stopped.")
 
@@ -86,17 +87,42 @@ def _own_key(where: Where, keys: Keys) -> str:
     return key
 
 
-def _introduce(url: str, key: str, where: Where, tools: list[Runnable]) -> None:
+def _ready_agent(deployment: Deployment, environment: Environment, *, is_local: bool) -> str | None:
+    """An agent that can answer a bare message, and `default` if that one can."""
+    has_model = {name: bool(p.default_model) for name, p in deployment.providers.list().items()}
+    if is_local or environment.has_provider:
+        has_model[DEFAULT] = is_local or bool(environment.model)
+    for name, agent in ({DEFAULT: Settings()} | deployment.agents.export(DEFAULT)).items():
+        provider = agent.provider or DEFAULT
+        needs_variables = None in (agent.variables or {}).values()
+        if provider in has_model and (agent.model or has_model[provider]) and not needs_variables:
+            return name
+    return None
+
+
+def _introduce(url: str, key: str, where: Where, tools: list[Runnable], agent: str | None) -> None:
     authorization = shlex.quote(f"Authorization: Bearer {key}")
     granted = f"Tools    {', '.join(tool.spec.name for tool in tools)}\n" if tools else ""
     say(
         f"Serving on {url}, from {where}. Ctrl-C stops it.\n\n"
         f"API key  {key}\n"
         f"Console  {url}/console#key={quote(key, safe='')}\n"
-        f"{granted}\n"
-        f"curl {url}/v1/sessions/user123/turns \\\n"
+        f"{granted}"
+    )
+    if agent is None:
+        say(
+            "No agent can answer a bare message yet. Start again with TURNKEEP_MODEL set, or give\n"
+            "an agent a `model` and defaults for its variables. This lists the agents:\n\n"
+            f"curl {url}/v1/agents -H {authorization}\n"
+        )
+        return
+    # A session keeps its first agent, so another agent gets another session.
+    session, named = ("user123", {}) if agent == DEFAULT else (agent, {"agent": agent})
+    body = json.dumps(named | {"content": "Hello, I am muzi."})
+    say(
+        f"curl {url}/v1/sessions/{quote(session, safe='')}/turns \\\n"
         f"  -H {authorization} \\\n"
-        """  -H 'Content-Type: application/json' -d '{"content": "Hello, I am muzi."}'\n"""
+        f"  -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
     )
 
 
