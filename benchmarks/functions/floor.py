@@ -85,3 +85,10 @@ def seed(session: str, messages: list[dict]) -> None:
     for start in range(0, len(items), 25):
         puts = [{"PutRequest": {"Item": item}} for item in items[start : start + 25]]
         dynamodb.batch_write_item(RequestItems={STORE: puts})
+
+
+def stream(session: str, text: str) -> int:
+    """Only read the SDK's stream: nothing is loaded, stored or passed on."""
+    messages = [{"role": "user", "content": text}]
+    chunks = openai.chat.completions.create(model=MODEL, messages=messages, stream=True)
+    return sum(bool(chunk.choices[0].delta.content) for chunk in chunks)

@@ -14,7 +14,7 @@ from benchmarks.rig.services import running_services
 def run(options: Options) -> Iterator[Table]:
     with running_services() as services, ExitStack() as ending:
         installed = {contender: install(contender, services, ending) for contender in CONTENDERS}
-        passes, longest = (1, 2000) if options.quick else (7, LONGEST)
+        passes, longest = (1, 2000) if options.quick else (5, LONGEST)
         results = measure_turns(services, installed, passes, longest)
         yield from (tables.speed(results), tables.cost(results), tables.length(results))
         chart.draw(results, options.chart)

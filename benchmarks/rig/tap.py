@@ -100,14 +100,16 @@ class Tap(ThreadingHTTPServer):
                     trace.cpu = process.cpu_since_asked()
 
     def relay(
-        self, began: float, method: str, path: str, headers: dict[str, str], body: bytes
+        self, call: "_Relay", headers: dict[str, str], body: bytes
     ) -> urllib3.BaseHTTPResponse:
+        began, method, path = call.began, call.command, call.path
         api, _, operation = headers.get("x-amz-target", "").partition(".")
         service = "model" if path.startswith("/v1/") else "table" if "Dynamo" in api else "bucket"
         if path.startswith("/2015-03-31/functions/"):
             # Waking the worker costs the caller a wait. The work itself is measured apart.
             service, reply = "worker", urllib3.HTTPResponse(b"", status=202)
         with self._standing_still() as trace:
+            frozen_at = time.monotonic()
             used = (trace.process.cpu() if trace.process else 0, trace.units.copy())
             is_billed = trace.is_metered and service == "table"
             bill = self._meter.begin(operation, json.loads(body)) if is_billed else Counter
@@ -118,6 +120,10 @@ class Tap(ThreadingHTTPServer):
             if service == "bucket":
                 is_dear = method in ("PUT", "POST") or "list-type" in path
                 trace.units["s3_put" if is_dear else "s3_get"] += 1
+            # The emulator reads a whole partition for each query, and a client's timeout runs on
+            # while it is frozen. A few bytes start it afresh.
+            if time.monotonic() - frozen_at > 1:
+                call.start_reply()
         due = began + (MODEL_MS if service == "model" else self.storage_ms)
         while (left := due - self.now()) > 0:
             time.sleep(left / 1000)
@@ -158,20 +164,24 @@ class _Relay(BaseHTTPRequestHandler):
             super().handle()
 
     def parse_request(self) -> bool:
-        self._began = self.server.now()
+        self.began, self._unsent = self.server.now(), b"HTTP/1.1 "
         return super().parse_request()
+
+    def start_reply(self) -> None:
+        self.wfile.write(self._unsent)
+        self._unsent = b""
 
     def _relay(self) -> None:
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         headers = {n.lower(): v for n, v in self.headers.items() if n.lower() not in _OWN_HEADERS}
-        reply = self.server.relay(self._began, self.command, self.path, headers, body)
+        reply = self.server.relay(self, headers, body)
         data = reply.data or b""
-        lines = [f"HTTP/1.1 {reply.status} -", f"content-length: {len(data)}"]
+        lines = [f"{reply.status} -", f"content-length: {len(data)}"]
         for name, value in reply.headers.items():
             # The emulator adds CORS headers, which AWS does not and a function would have to parse.
             if name.lower() not in _OWN_HEADERS and not name.lower().startswith("access-control-"):
                 lines.append(f"{name}: {value}")
-        self.wfile.write("\r\n".join([*lines, "", ""]).encode("latin-1") + data)
+        self.wfile.write(self._unsent + "\r\n".join([*lines, "", ""]).encode("latin-1") + data)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _relay
 

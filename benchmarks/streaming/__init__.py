@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from statistics import median, quantiles
 
 from benchmarks import workload
-from benchmarks.peers.contenders import PEERS, Theirs
+from benchmarks.peers.contenders import FLOOR, PEERS, Theirs
 from benchmarks.report import Options, Table, Target
 from benchmarks.rig.function import Function, Handler
 from benchmarks.rig.server import Server, serve
@@ -22,6 +22,7 @@ from benchmarks.streaming.model import PacedModel, paced_model
 SLOW_STORAGE_MS = 200
 STREAMS = 50
 FEW, MANY, SECONDS_A_DELTA = 10, 510, 0.002
+LANGCHAIN = {p.name: p for p in PEERS if p.kind == "default" and p.name.startswith("LangChain")}
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -91,10 +92,9 @@ def _cpu(services: Services, model: PacedModel, passes: int) -> Table:
             "turnkeep, `ChatSession.stream`": (stack.function("library", env), stack.seed),
         }
         ours = list(streamers)
-        for peer in PEERS:
-            if peer.kind == "default" and peer.name.startswith("LangChain"):
-                installed = Theirs(peer, services, ending)
-                streamers[peer.name] = (installed.start(env), installed.seed)
+        for name, contender in {"The openai SDK alone": FLOOR, **LANGCHAIN}.items():
+            installed = Theirs(contender, services, ending)
+            streamers[name] = (installed.start(env), installed.seed)
         for function, _ in streamers.values():
             ending.enter_context(function)
 
@@ -116,7 +116,7 @@ def _cpu(services: Services, model: PacedModel, passes: int) -> Table:
                 _, few, many = (spent(function, seed(workload.WINDOW), n) for n in (FEW, FEW, MANY))
                 samples[name].append(1000 * (many - few) / (MANY - FEW))
     costs = {name: median(each) for name, each in samples.items()}
-    best = min(cost for name, cost in costs.items() if name not in ours)
+    best = min(costs[name] for name in LANGCHAIN)
     return Table(
         "CPU for each delta",
         ["Streamed by", "Microseconds"],
