@@ -153,3 +153,12 @@ def test_an_answer_that_a_lambda_could_not_return_is_refused_by_name(server):
     ok(server.client.post("/v1/sessions", json={"id": "s", "messages": said('"' * 1_900_000)}), 201)
 
     assert "6 MB" in through_the_gateway(server, "/v1/sessions/s/messages")["error"]["message"]
+
+
+def test_an_erased_users_token_stops_working(server):
+    token = server.as_token("ann")
+    ok(server.send("s", client=token))
+
+    ok(server.client.delete("/v1/users/ann"), 204)
+
+    assert refusal(server.send("s", client=token)) == (401, "unauthorized")

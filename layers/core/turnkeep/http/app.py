@@ -97,7 +97,8 @@ class _Resolver:
         def finish() -> None:
             # The route, not the path, which holds names that users chose.
             facts = {"method": request.method, "route": route and route.path}
-            outcome = {"http_status": response.status, "seconds": time.perf_counter() - began}
+            seconds = round(time.perf_counter() - began, 4)
+            outcome = {"http_status": response.status, "seconds": seconds}
             request.backend.observe("request", facts | outcome | request.facts)
 
         body = response.body

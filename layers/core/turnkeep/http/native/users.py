@@ -73,12 +73,13 @@ def export_user(request: Request, user_id: str, query: _Export) -> Response:
 
 @routes("DELETE", USER, needs="key", status=204, may_defer=True)
 def erase_user(request: Request, user_id: str) -> Response:
-    """Erase a user's sessions and usage.
+    """Erase a user's sessions and usage, and revoke the tokens minted for them.
 
     The answer is 202 if time ran out, and the worker is erasing the rest.
     """
-    deadline = request.deadline - _RESERVE_SECONDS
-    is_done = erase(request.backend, request.caller.tenant, _one_user(user_id), deadline)
+    tenant, user = request.caller.tenant, _one_user(user_id)
+    request.deployment.authenticator.tokens.revoke_user(tenant, user)
+    is_done = erase(request.backend, tenant, user, request.deadline - _RESERVE_SECONDS)
     return Response(status=204 if is_done else 202)
 
 
