@@ -97,6 +97,9 @@ def test_a_file_reads_the_same_however_it_was_saved(cli, text):
         ('{"id": "x", "messages": [], "colour": 1}', "Unknown field `colour`"),
         ('{"id": "x", "messages": [], "agent": "gone"}', "no agent `gone`"),
         ('{"id": "x", "messages": [], "created_at": "1/2/2024"}', "ISO 8601"),
+        ('{"id": "x", "messages": [], "created_at": "1960-01-01"}', "after 1970"),
+        ('{"id": "x", "messages": [], "created_at": "9999-12-31T23:00-05:00"}', "ISO 8601"),
+        ('{"SessionId": {"S": "x"}, "History": {"Q": []}}', "not a DynamoDB attribute"),
         ('{"id": "x", "messages": [], "user": "*"}', "one user"),
         ('{"id": "x", "messages": [{"role": "bot"}]}', "`messages[0].role`"),
         ('{"id": "x", "messages": [{"role": "user", "content": "\\ud800"}]}', "surrogate"),
@@ -122,21 +125,54 @@ def test_a_bad_session_is_named_by_its_line_and_the_others_are_imported(cli, lin
         (b'{"id": "x", "messages": []', "starts on line 3"),
         (b"{'id': 'x'}", "line 3: This is not valid JSON"),
         (b'{"id": "x", "messages": [' + b"[" * 100_000, "line 3: A value is too deep"),
-        (b'{"id": "x", "title": "' + b"x" * 17_000_000, "line 3: One message or value is over"),
+        (b'{"id": "x", "title": "' + b"x" * 18_000_000, "line 3: One message or value is over"),
+        (b"oops", "line 3: This is not valid JSON"),
+        ('{"id": "café", "messages": []}'.encode("cp1252"), "line 3: This is not UTF-8"),
     ],
-    ids=["cut", "unclosed", "quotes", "deep", "huge"],
+    ids=["cut", "unclosed", "quotes", "deep", "huge", "word", "cp1252"],
 )
-def test_broken_json_stops_the_import_at_its_line(any_cli, broken, said):
-    result = any_cli("sessions", "import", input=LINES.encode() + broken + b"\n{}", code=1)
+def test_a_broken_line_is_named_and_spoils_no_other(any_cli, broken, said):
+    text = LINES.encode() + broken + b'\n{"id": "last", "messages": []}'
+
+    result = any_cli("sessions", "import", input=text, code=1)
 
     assert said in result.stderr
-    assert len(any_cli.exported()) == 2
+    assert result.stdout == "Imported 3 sessions; 1 refused.\n"
 
 
-def test_another_encoding_is_refused_at_its_line(cli):
-    text = LINES.encode() + '{"id": "café", "messages": []}'.encode("cp1252")
+def test_a_line_that_is_lost_with_a_broken_one_is_accounted_for(cli):
+    result = cli("sessions", "import", input='{"id": "x", "messages": [\n' + LINES, code=1)
 
-    assert "line 3: This is not UTF-8" in cli("sessions", "import", input=text, code=1).stderr
+    assert "starts on line 1. Reading goes on at line 3." in result.stderr
+    assert [each["id"] for each in cli.exported()] == ["会话 1"]
+
+
+def test_broken_json_in_an_array_stops_the_import(cli):
+    result = cli("sessions", "import", input=f"[\n{LINES}]", code=1)
+
+    assert "line 3: This is not valid JSON" in result.stderr
+    assert "The rest was not read" in result.stderr
+
+
+def test_utf16_is_refused_once(cli):
+    result = cli("sessions", "import", input=LINES.encode("utf-16"), code=1)
+
+    assert "line 1: This is not UTF-8" in result.stderr
+    assert result.stdout == "Imported 0 sessions; 1 refused.\n"
+
+
+def test_a_file_of_messages_asks_once_for_an_id(cli):
+    assert cli.load(*TWO[0]["messages"], code=1).stderr.count("give --id") == 1
+
+
+def test_a_tenants_export_goes_to_another_tenant_only_when_told_to(cli):
+    cli.load(session("a", "Hi"), options=["--tenant", "acme"])
+    export = cli("tenants", "export", "acme").stdout
+
+    assert "tenant `acme`" in cli("sessions", "import", input=export, code=1).stderr
+    assert cli.exported() == []
+    cli("sessions", "import", "--tenant", "default", input=export)
+    assert cli.texts("a") == ["Hi"]
 
 
 def test_a_bad_message_of_an_indented_file_is_named_by_its_own_line(cli):

@@ -1,6 +1,8 @@
 import json
+from decimal import Decimal
 
 import pytest
+from boto3.dynamodb.types import TypeSerializer
 from langchain_core import messages as lc
 from langchain_core.load import dumpd
 
@@ -110,3 +112,35 @@ def test_old_calls_and_reasoning_leave_a_session_that_can_go_on(cli, model):
 )
 def test_what_has_no_counterpart_is_refused_by_name(cli, message, cause):
     assert cause in cli.load({"id": "s", "messages": [message]}, code=1).stderr
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda item, typed: item,
+        lambda item, typed: typed,
+        lambda item, typed: {"Item": typed},
+        lambda item, typed: {"Items": [typed], "Count": 1, "ConsumedCapacity": None},
+    ],
+    ids=["boto3", "typed", "get-item", "scan"],
+)
+def test_an_item_of_its_dynamodb_table_is_read_as_aws_writes_it(cli, wrap):
+    history = lc.messages_to_dict([*HISTORY, lc.AIMessage("", response_metadata={"n": [1, 0.5]})])
+    item = {"History": history, "SessionId": "item", "expireAt": 1_900_000_000}
+    typed = TypeSerializer().serialize(json.loads(json.dumps(item), parse_float=Decimal))["M"]
+
+    cli.load({"id": "plain", "messages": history}, wrap(item, typed))
+
+    plain, read = cli.exported("plain", "item")
+    for message in (*plain["messages"], *read["messages"]):
+        del message["id"], message["created_at"]
+    assert json.dumps(read["messages"]) == json.dumps(plain["messages"])
+    assert read["metadata"] == {"langchain": {"expireAt": 1_900_000_000}}
+
+
+def test_a_providers_own_block_is_read_inside_its_standard_wrapper(cli):
+    own = {"type": "non_standard", "value": {"type": "redacted_thinking", "data": "x"}}
+
+    [message] = imported(cli, lc.AIMessage([own, "Hi"]))
+
+    assert message["content"] == [{"type": "text", "text": "Hi"}]

@@ -13,7 +13,7 @@ import click
 from turnkeep.accounts.agents import Agents
 from turnkeep.cli import options
 from turnkeep.cli.offline import offline_backend
-from turnkeep.cli.reading import Document, ExportedAgents, read_messages, read_sessions
+from turnkeep.cli.reading import Document, ExportedTenant, Found, read_messages, read_sessions
 from turnkeep.cli.scanning import Scanner, Unreadable
 from turnkeep.cli.terminal import Progress, counted, note, one_line, say
 from turnkeep.cli.where import Where, where_options
@@ -32,6 +32,8 @@ Outcome = Literal["imported", "present"] | Unreadable
 
 # On AWS a session is mostly waiting, so several are stored at once.
 _TOGETHER = 16
+
+_ONLY_MESSAGES = "This is a message. For a file of only messages, give --id."
 
 
 @click.command("import")
@@ -107,13 +109,17 @@ class _Importer:
         parts += [f"{present:,} already there"] if present else []
         return "; ".join(parts + ([f"{refused:,} refused"] if refused else [])) + "."
 
-    def _outcomes(self, found: Iterable[Document | ExportedAgents]) -> Iterator[Outcome]:
+    def _outcomes(self, found: Iterable[Found]) -> Iterator[Outcome]:
         batch: list[Document] = []
         try:
             for item in found:
-                if isinstance(item, ExportedAgents):
+                if isinstance(item, ExportedTenant):
                     self._restore(item)
                     continue
+                if item.messages is None and item.fields.keys() & {"role", "type"}:
+                    item.fault = Unreadable(item.line, _ONLY_MESSAGES)
+                    if not (self.counts or batch):
+                        raise item.fault
                 # Of two sessions with one id, the first must be the one that is stored.
                 if any(str(item.fields.get("id")) == str(d.fields.get("id")) for d in batch):
                     yield from self._store_all(batch)
@@ -173,8 +179,6 @@ class _Importer:
 
     def _in_order(self, document: Document) -> Sequence[Message]:
         messages = document.messages
-        if messages is None and document.fields.keys() & {"role", "type"}:
-            raise InvalidRequest("This is a message. For a file of only messages, give --id.")
         if messages is None:
             raise InvalidRequest("A session needs `messages`, as a list.")
         if self.newest_first is None and document.from_langchain:
@@ -193,12 +197,20 @@ class _Importer:
         stored = _said(entry.message for entry in entries if entry.role)
         return all(said == next(stored, None) for said in _said(messages))
 
-    def _restore(self, exported: ExportedAgents) -> None:
+    def _restore(self, exported: ExportedTenant) -> None:
         """Bring the agents that the tenant lacks, since its sessions cannot be stored without."""
+        # One tenant's sessions must not reach another's keys through a forgotten option.
+        source = click.get_current_context().get_parameter_source("tenant")
+        if source is click.core.ParameterSource.DEFAULT and exported.name not in (None, DEFAULT):
+            raise Unreadable(
+                exported.line,
+                f"This is an export of the tenant `{exported.name}`. Say whose it is to be, with "
+                "--tenant.",
+            )
         agents = Agents(self.backend.store)
         present = agents.export(self.tenant)
         try:
-            for name, settings in exported.settings.items():
+            for name, settings in exported.agents.items():
                 if name not in present:
                     agents.put(self.tenant, name, Settings.parse(settings))
         except (InvalidRequest, TooLarge) as error:
@@ -217,7 +229,13 @@ def _name(value: Any) -> Any:
 
 
 def _time(text: Any) -> int | None:
+    if text is None:
+        return None
     try:
-        return None if text is None else ids.from_datetime(datetime.fromisoformat(text))
-    except (TypeError, ValueError):
-        raise InvalidRequest(f"`created_at` must be an ISO 8601 time, not `{text}`.") from None
+        time = ids.from_datetime(datetime.fromisoformat(text))
+        ids.to_datetime(time)  # Its zone may have carried it past the year 9999.
+    except (TypeError, ValueError, OverflowError):
+        time = 0
+    if time <= 0:
+        raise InvalidRequest(f"`created_at` must be an ISO 8601 time after 1970, not `{text}`.")
+    return time

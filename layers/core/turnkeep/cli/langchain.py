@@ -57,7 +57,7 @@ def _convert(stored: dict[str, Any]) -> Message:
     content = data["content"]
     if isinstance(content, list):
         left_out = (*_REASONING_BLOCKS, *(_CALL_BLOCKS if calls else ()))
-        blocks = ({"type": "text", "text": b} if isinstance(b, str) else b for b in content)
+        blocks = map(_block, content)
         content = [_part(block) for block in blocks if block["type"] not in left_out] or ""
     fields = {
         "name": data.get("name"),
@@ -90,6 +90,12 @@ def _calls(data: dict[str, Any], extra: dict[str, Any]) -> list[dict[str, Any]]:
         }
         for call_id, name, arguments in found
     ]
+
+
+def _block(block: Any) -> Any:
+    if isinstance(block, str):
+        return {"type": "text", "text": block}
+    return block["value"] if block["type"] == "non_standard" else block
 
 
 def _part(block: dict[str, Any]) -> dict[str, Any]:

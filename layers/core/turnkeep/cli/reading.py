@@ -1,4 +1,4 @@
-"""The sessions in a file: JSON Lines, an array, or an export of a user or a tenant."""
+"""The sessions in a file: JSON Lines, an array, an export of ours, or a DynamoDB table's."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, overload
 
+from turnkeep.cli.dynamo_items import untyped
 from turnkeep.cli.langchain import from_langchain, is_langchain
 from turnkeep.cli.scanning import Scanner, Unreadable
 from turnkeep.errors import TurnkeepError
@@ -58,9 +59,8 @@ class Document:
     from_langchain: bool = False
     fault: Unreadable | None = None
 
-    def take_message(self, scanner: Scanner) -> None:
-        """Read the next value as a message."""
-        line, message = scanner.line, scanner.value()
+    def take_message(self, line: int, message: Any) -> None:
+        """Add a message, in any form that is known."""
         if self.messages is None:
             self.messages = Spool()
         if self.fault:
@@ -77,36 +77,69 @@ class Document:
         except TurnkeepError as error:
             self.fault = Unreadable(line, error.message)
 
+    def take_table_item(self) -> None:
+        """Read the fields as an item of LangChain's DynamoDB table, with its types or without."""
+        if isinstance(self.fields.get("messages"), dict):
+            try:
+                self.fields = {name: untyped(value, name) for name, value in self.fields.items()}
+            except TurnkeepError as error:
+                self.fault = Unreadable(self.line, error.message)
+            if isinstance(messages := self.fields.pop("messages"), list):
+                self.messages = Spool()
+                for message in messages:
+                    self.take_message(self.line, message)
+        # It says when the session would end, and not how long a write renews it for.
+        if "expireAt" in self.fields and "metadata" not in self.fields:
+            self.fields["metadata"] = {"langchain": {"expireAt": self.fields.pop("expireAt")}}
+
 
 @dataclass
-class ExportedAgents:
-    """The agents of a tenant's export, by name, which come before its sessions."""
+class ExportedTenant:
+    """What a tenant's export says before its sessions."""
 
     line: int
-    settings: dict[str, Any]
+    name: Any
+    agents: dict[str, Any]
 
 
-def read_sessions(scanner: Scanner) -> Iterator[Document | ExportedAgents]:
-    """What a file holds, in order. Raises `Unreadable` where it stops being JSON."""
-    for _ in _values(scanner):
-        yield from _read_object(scanner)
+Found = Document | ExportedTenant
+
+
+def read_sessions(scanner: Scanner) -> Iterator[Found]:
+    """What a file holds, in order. Raises `Unreadable` if no more of it can be read."""
+    while first := scanner.peek():
+        if first == "[":
+            for _ in scanner.elements():
+                yield from _read_object(scanner)
+        else:
+            yield from _read_line(scanner)
 
 
 def read_messages(scanner: Scanner, session_id: str) -> Iterator[Document]:
     """The one session of a file that holds only messages."""
     document = Document(1, {"id": session_id})
-    for _ in _values(scanner):
-        document.take_message(scanner)
+    while first := scanner.peek():
+        for _ in scanner.elements() if first == "[" else [None]:
+            document.take_message(scanner.line, scanner.value())
     yield document
 
 
-def _values(scanner: Scanner) -> Iterator[None]:
-    while first := scanner.peek():
-        yield from scanner.elements() if first == "[" else [None]
+def _read_line(scanner: Scanner) -> Iterator[Found]:
+    """An object that stands alone, as in JSON Lines, where a broken one spoils no other."""
+    line, holds_sessions = scanner.line, False
+    try:
+        for found in _read_object(scanner):
+            holds_sessions = True
+            yield found
+    except Unreadable as error:
+        if holds_sessions or not scanner.skip_to_object(line):
+            raise
+        going_on = f" Reading goes on at line {scanner.line:,}." if scanner.line > line + 1 else ""
+        yield Document(line, fault=Unreadable(error.line, error.message + going_on))
 
 
-def _read_object(scanner: Scanner) -> Iterator[Document | ExportedAgents]:
-    document, is_export = Document(scanner.line), False
+def _read_object(scanner: Scanner) -> Iterator[Found]:
+    document, is_export, is_table_item = Document(scanner.line), False, False
     if scanner.peek() != "{":
         scanner.value()
         document.fault = Unreadable(document.line, 'A session is an object: {"id", "messages"}.')
@@ -117,15 +150,19 @@ def _read_object(scanner: Scanner) -> Iterator[Document | ExportedAgents]:
             name = _SYNONYMS.get(written, written)
             if name in document.fields or (name == "messages" and document.messages is not None):
                 document.fault = Unreadable(scanner.line, f"`{name}` is given twice.")
+            is_table_item |= written == "History"
             match name, scanner.peek():
                 case "messages", "[":
                     document.messages = Spool()
                     for _ in scanner.elements():
-                        document.take_message(scanner)
-                case "sessions", "[":
+                        document.take_message(scanner.line, scanner.value())
+                case "Item", "{":
+                    is_export = True
+                    yield from _read_object(scanner)
+                case "sessions" | "Items", "[":
                     is_export = True
                     if isinstance(agents := document.fields.get("agents"), dict):
-                        yield ExportedAgents(document.line, agents)
+                        yield ExportedTenant(document.line, document.fields.get("tenant"), agents)
                     for _ in scanner.elements():
                         yield from _read_object(scanner)
                 case "usage", "[":
@@ -139,5 +176,7 @@ def _read_object(scanner: Scanner) -> Iterator[Document | ExportedAgents]:
             raise
         began = f"{error.message} It is in the session that starts on line {document.line:,}."
         raise Unreadable(error.line, began) from None
+    if is_table_item:
+        document.take_table_item()
     if not is_export:
         yield document

@@ -14,13 +14,15 @@ LARGEST_VALUE = 16 * limits.MB
 
 # Joining files leaves their byte-order marks between values.
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+# What the decoder puts in place of each byte that is not UTF-8.
+_NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
 # A number or a word that ends this close to the end of a chunk may have been cut by it.
 _MARGIN = 16
 _decode = json.JSONDecoder().raw_decode
 
 
 class Unreadable(InvalidRequest):
-    """The input cannot be read past `line`."""
+    """What is wrong with the input at `line`."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(reason)
@@ -34,7 +36,7 @@ class Scanner:
         self.line = 1
         self.bytes_read = 0
         self._file = file
-        self._decoder = codecs.getincrementaldecoder("utf-8")()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._text, self._at = "", 0
 
     def peek(self) -> str:
@@ -54,14 +56,27 @@ class Scanner:
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or self._is_near_end(error.pos)
                 if not (may_be_cut and self._read_more()):
-                    line = self.line + self._text.count("\n", self._at, error.pos)
-                    raise self._invalid(error.msg.removesuffix(" at"), line) from None
+                    self._check_encoding(error.pos + 1)
+                    reason = error.msg.removesuffix(" at")
+                    raise self._invalid(reason, self._line_of(error.pos)) from None
             except (RecursionError, ValueError):
                 raise Unreadable(self.line, "A value is too deep, or a number too long.") from None
             else:
                 if not (self._is_near_end(end) and self._read_more()):
+                    self._check_encoding(end)
                     self._advance(end)
                     return value
+
+    def skip_to_object(self, after_line: int) -> bool:
+        """Go on at the next line that starts with `{`, and say whether there is one."""
+        start = self._at - 1 if self._at and self.line > after_line else self._at
+        while (found := self._text.find("\n{", start)) < 0:
+            self._advance(max(self._at, len(self._text) - 1))
+            if not self._read_more():
+                return False
+            start = self._at
+        self._advance(found + 1)
+        return True
 
     def elements(self) -> Iterator[None]:
         """Step into an array. Read one value each time that this yields."""
@@ -98,9 +113,15 @@ class Scanner:
     def _invalid(self, reason: str, line: int) -> Unreadable:
         return Unreadable(line, f"This is not valid JSON: {reason}.")
 
+    def _check_encoding(self, end: int) -> None:
+        if found := _NOT_UTF8.search(self._text, self._at, end):
+            raise Unreadable(self._line_of(found.start()), "This is not UTF-8. Save it as UTF-8.")
+
+    def _line_of(self, position: int) -> int:
+        return self.line + self._text.count("\n", self._at, position)
+
     def _advance(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
+        self.line, self._at = self._line_of(to), to
 
     def _is_near_end(self, position: int) -> bool:
         return position > len(self._text) - _MARGIN
@@ -113,11 +134,7 @@ class Scanner:
         # Doubling keeps the work linear, though a long value is parsed anew after each read.
         chunk = self._file.read(max(_CHUNK_BYTES, min(held, LARGEST_VALUE + 1 - held)))
         self.bytes_read += len(chunk)
-        try:
-            more = self._decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            lines = self._text.count("\n", self._at) + error.object.count(b"\n", 0, error.start)
-            raise Unreadable(self.line + lines, "This is not UTF-8. Save it as UTF-8.") from None
-        if chunk:
+        more = self._decoder.decode(chunk, final=not chunk)
+        if chunk or more:
             self._text, self._at = self._text[self._at :] + more, 0
-        return bool(chunk)
+        return bool(chunk or more)
