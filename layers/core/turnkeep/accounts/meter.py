@@ -108,7 +108,7 @@ class Meter:
         self._settle(tenant)
         entries = items_under(self._store, usage_partition(tenant), WHO)
         while keys := [entry.key for entry in islice(entries, _ERASED_AT_ONCE)]:
-            for user in {key.sort.split("/")[2] for key in keys}:
+            for user in sorted({key.sort.split("/")[2] for key in keys}):
                 self._forget(tenant, user)
             self._store.batch([Delete(key) for key in keys])
         delete_all(self._store, usage_partition(tenant))
