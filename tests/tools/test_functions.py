@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import sys
 from dataclasses import dataclass
 from datetime import date
@@ -213,6 +214,7 @@ def test_an_executor_runs_the_schemas_given_or_its_own(caller):
     [
         (Recorder(), None, "list_tools"),
         (object(), [WEATHER], "execute"),
+        (lambda call: call, [WEATHER], r"execute\(name, arguments\)"),
         (Recorder(), ["weather"], r"tools\[0\]"),
         (Recorder(), [WEATHER, WEATHER], "Two tools"),
     ],
@@ -248,3 +250,87 @@ def test_a_file_without_tools_is_explained(source, message, tmp_path, monkeypatc
         (tmp_path / "mine.py").write_text(source)
     with pytest.raises(InvalidRequest, match=message):
         load_tools(tmp_path / "mine.py")
+
+
+@pytest.mark.parametrize("key", ["input_schema", "inputSchema"])
+def test_an_async_executor_may_list_in_anthropics_or_mcps_form(caller, key):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+
+    class Server:
+        async def list_tools(self):
+            return [{"name": "weather", key: schema}]
+
+        async def execute(self, name, arguments):
+            return arguments["city"]
+
+    [weather] = executor_tools(Server())
+    assert (weather.spec.parameters, weather.run({"city": "Oslo"}, caller)) == (schema, "Oslo")
+
+
+def test_a_decorated_method_belongs_to_its_instance():
+    @tool
+    def double(n: int):
+        return 2 * n
+
+    @dataclass
+    class Shop:
+        name: str
+        held = double
+
+        @tool(idempotent=True)
+        def stock(self, item: str):
+            return f"{self.name}: {item}"
+
+    stock = Shop("north").stock
+    assert (list(stock.parameters["properties"]), stock.spec.idempotent) == (["item"], True)
+    assert (stock.invoke({"item": "tea"}), Shop("south").stock("tea")) == (
+        "north: tea",
+        "south: tea",
+    )
+    assert Shop("north").held is double
+
+
+def test_a_partial_and_a_callable_object_have_names():
+    def search(index, query: str): ...
+
+    class Lookup:
+        def __call__(self, query: str): ...
+
+    for func, name in ((partial(search, "index"), "search"), (Lookup(), "Lookup")):
+        assert (Tool(func).name, Tool(func).parameters["required"]) == (name, ["query"])
+
+
+def test_invoke_takes_arguments_as_a_model_writes_them():
+    @tool
+    def echo(text: str):
+        return text
+
+    assert echo.invoke('{"text": "hi"}') == "hi"
+    assert echo.invoke('{"other": "JSON"}') == '{"other": "JSON"}'
+
+
+def test_async_tools_share_a_loop_and_see_the_callers_context(caller):
+    request = contextvars.ContextVar("request")
+
+    @tool
+    async def where():
+        return asyncio.get_running_loop(), request.get()
+
+    @tool
+    async def leave():
+        sys.exit(1)
+
+    @tool
+    async def nested():
+        return where.invoke()[1]
+
+    request.set("r1")
+    first = where.invoke()
+    with pytest.raises(ToolError, match="SystemExit"):
+        leave.run({}, caller)
+    assert (where.invoke(), first[1], nested.invoke()) == (first, "r1", "r1")
+
+
+def test_a_tool_file_may_end_in_capitals(tmp_path):
+    (file := tmp_path / "TOOLS.PY").write_text("from turnkeep import get_date\n")
+    assert [each.spec.name for each in load_tools(file)] == ["get_date"]

@@ -1,14 +1,15 @@
 """`tools=` in all its forms, parted into the setting and the functions that run here."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from turnkeep.accounts.toolbox import Toolbox
 from turnkeep.errors import InvalidRequest
 from turnkeep.library.keywords import ToolLike
 from turnkeep.rules.settings import Settings, ToolUse
 from turnkeep.stores.protocol import Store
-from turnkeep.tools import Runnable, Tool, ToolExecutor, builtin_tools, executor_tools
+from turnkeep.tools import Runnable, ToolExecutor, builtin_tools, executor_tools
+from turnkeep.tools.function import as_tool
 from turnkeep.tools.specs import by_name
 
 
@@ -25,7 +26,7 @@ class Toolset:
         shipped = builtin_tools()
         self._toolbox = Toolbox(store, shipped)
         runnables: list[Runnable] = []
-        schemas: list[Mapping[str, Any]] = []
+        schemas: list[object] = []
         for index, each in enumerate(given or ()):
             if isinstance(each, str):
                 self._uses.append({"name": each})
@@ -41,6 +42,8 @@ class Toolset:
                 schemas.append(schema := _described(each))
                 self._uses.append({n: schema[n] for n in ("name", "approval") if n in schema})
         if executor is not None:
+            if not schemas and not hasattr(executor, "list_tools"):
+                schemas, runnables = list(runnables), []  # They are all that it could be meant for.
             named = [use.get("name") for use in self._uses]
             runnables += (listed := executor_tools(executor, schemas))
             self._uses += [{"name": t.spec.name} for t in listed if t.spec.name not in named]
@@ -74,10 +77,8 @@ class Toolset:
 
 
 def _runnable(tool: object, param: str) -> Runnable:
-    if hasattr(tool, "spec") and hasattr(tool, "run"):
-        return cast(Runnable, tool)
-    if callable(tool):
-        return Tool(tool)
+    if runnable := as_tool(tool):
+        return runnable
     raise InvalidRequest(f"`{param}` must be a function, a tool, a name or a dict.", param=param)
 
 

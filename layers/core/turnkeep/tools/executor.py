@@ -1,58 +1,82 @@
 """An object that runs tools by name, as `ChatSession(tool_executor=…)` takes."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol, TypeAlias
 
 from turnkeep.errors import InvalidRequest
 from turnkeep.tools.arguments import check_schema
-from turnkeep.tools.function import Tool
-from turnkeep.tools.protocol import Runnable
+from turnkeep.tools.function import Tool, as_tool, resolved
+from turnkeep.tools.protocol import Runnable, ToolSpec
 from turnkeep.tools.specs import by_name, check_tool
 
+_Execute: TypeAlias = Callable[[str, dict[str, Any]], Any]
 
-class ToolExecutor(Protocol):
-    """Runs tools by name.
+# OpenAI's name for a tool's schema, Anthropic's and MCP's.
+_SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema")
 
-    It also needs `list_tools()`, returning schemas in Chat Completions form, unless the session's
-    `tools` gives them.
-    """
 
+class _Executes(Protocol):
     def execute(self, name: str, arguments: dict[str, Any], /) -> Any:
         """Run one call and return its result. An exception is shown to the model."""
 
 
+# It also needs `list_tools()`, unless the session's `tools` describes them.
+ToolExecutor: TypeAlias = _Executes | _Execute
+
+
 def executor_tools(
-    executor: ToolExecutor, schemas: Iterable[Mapping[str, Any]] | None = None
+    executor: ToolExecutor, described: Iterable[object] | None = None
 ) -> list[Runnable]:
-    """One tool for each of `schemas`, or else for each that the executor lists."""
-    if not callable(getattr(executor, "execute", None)):
-        raise InvalidRequest(
-            "`tool_executor` needs a method `execute(name, arguments)`.", param="tool_executor"
-        )
-    if not (schemas := list(schemas or ())):
+    """One tool for each schema or tool `described`, or else for each that the executor lists."""
+    execute = _execute_of(executor)
+    if not (described := list(described or ())):
         if not hasattr(executor, "list_tools"):
             raise InvalidRequest(
                 "Give `tool_executor` a method `list_tools()`, or pass its schemas as `tools`.",
                 param="tool_executor",
             )
-        schemas = executor.list_tools()
-    tools = (_adapt(executor, schema, f"tools[{n}]") for n, schema in enumerate(schemas))
+        described = resolved(executor.list_tools())
+    tools = (_adapt(execute, _spec(each, f"tools[{n}]")) for n, each in enumerate(described))
     return list(by_name(tools).values())
 
 
-def _adapt(executor: ToolExecutor, schema: object, param: str) -> Runnable:
-    described = schema.get("function", schema) if isinstance(schema, Mapping) else None
+def _execute_of(executor: Any) -> _Execute:
+    execute = getattr(executor, "execute", executor)
+    with suppress(TypeError, ValueError):
+        inspect.signature(execute).bind("name", {})
+        return lambda name, arguments: execute(name, arguments)
+    with suppress(TypeError, ValueError):
+        inspect.signature(execute).bind("name", any_argument=None)
+        return lambda name, arguments: execute(name, **arguments)
+    raise InvalidRequest(
+        "`tool_executor` needs a method `execute(name, arguments)`, or must be such a function.",
+        param="tool_executor",
+    )
+
+
+def _spec(each: object, param: str) -> ToolSpec:
+    if tool := as_tool(each):
+        return tool.spec
+    described = each.get("function", each) if isinstance(each, Mapping) else None
     if not isinstance(described, Mapping) or "name" not in described:
         raise InvalidRequest(
             f'`{param}` must be {{"type": "function", "function": {{"name": …}}}}.', param=param
         )
-    name = described["name"]
-    parameters = described.get("parameters") or {"type": "object", "properties": {}}
-    check_tool(name)
+    schemas = filter(None, map(described.get, _SCHEMA_NAMES))
+    parameters = next(schemas, {"type": "object", "properties": {}})
+    check_tool(described["name"])
     check_schema(parameters, f"{param}.parameters")
+    return ToolSpec(described["name"], described.get("description") or "", parameters)
+
+
+def _adapt(execute: _Execute, spec: ToolSpec) -> Runnable:
     return Tool(
-        lambda **arguments: executor.execute(name, arguments),
-        name=name,
-        description=described.get("description") or "",
-        parameters=parameters,
+        lambda **arguments: execute(spec.name, arguments),
+        name=spec.name,
+        description=spec.description,
+        parameters=spec.parameters,
+        idempotent=spec.idempotent,
+        timeout=spec.timeout,
     )

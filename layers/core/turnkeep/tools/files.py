@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 
 from turnkeep.errors import InvalidRequest
@@ -18,13 +19,14 @@ def load_tools(path: str | os.PathLike[str]) -> list[Runnable]:
     The file can import its neighbours, as a script can. Its own errors are raised as they are.
     """
     file = os.path.abspath(path)
-    spec = spec_from_file_location(f"turnkeep_tools_{digest(file)}", file)
-    if spec is None or spec.loader is None or not os.path.isfile(file):
+    loader = SourceFileLoader(f"turnkeep_tools_{digest(file)}", file)
+    spec = spec_from_file_location(loader.name, file, loader=loader)
+    if spec is None or not file.lower().endswith(".py") or not os.path.isfile(file):
         raise InvalidRequest(f"{path} is not a Python file.", param="tools")
     if (folder := os.path.dirname(file)) not in sys.path:
         sys.path.append(folder)
     module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
 
     kinds = (Tool, LambdaTool)
     tools = getattr(module, "tools", None)

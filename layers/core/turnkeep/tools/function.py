@@ -2,14 +2,15 @@
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
-from functools import cached_property, update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial, update_wrapper
+from types import MethodType
+from typing import Any, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from turnkeep.rules.jsontext import well_formed
 from turnkeep.tools.docstring import read_docstring
 from turnkeep.tools.handler import lambda_handler
-from turnkeep.tools.protocol import ToolContext, ToolError, ToolSpec
+from turnkeep.tools.protocol import Runnable, ToolContext, ToolError, ToolSpec
 from turnkeep.tools.signature import Signature
 from turnkeep.tools.specs import DEFAULT_TIMEOUT, check_tool
 
@@ -40,7 +41,7 @@ class Tool(Generic[P, R]):
         update_wrapper(self, func, updated=())
         summary, self._notes = read_docstring(func)
         self.func = func
-        self.name: str = getattr(func, "__name__", "") if name is None else name
+        self.name: str = _name_of(func) if name is None else name
         self.description = summary if description is None else description
         self._parameters = parameters
         self._idempotent = idempotent
@@ -49,6 +50,25 @@ class Tool(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.func(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]": ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """On a method, the tool of one instance. A tool that a class only holds stays as it is."""
+        if instance is None or list(inspect.signature(self.func).parameters)[:1] != ["self"]:
+            return self
+        return Tool(
+            MethodType(self.func, instance),
+            name=self.name,
+            description=self.description,
+            parameters=self._parameters,
+            idempotent=self._idempotent,
+            timeout=self._timeout,
+        )
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -59,18 +79,22 @@ class Tool(Generic[P, R]):
         parameters = self._signature.schema() if self._parameters is None else self._parameters
         return ToolSpec(self.name, self.description, parameters, self._idempotent, self._timeout)
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of the arguments."""
+        return self.spec.parameters
+
     def invoke(self, arguments: Any = None, context: ToolContext | None = None) -> Any:
         """Call the function with JSON values made into its hinted types, and return its value.
 
-        `arguments` is a dict, or a lone value if the tool needs only one.
+        `arguments` is a dict, its JSON text, or a lone value if the tool needs only one.
         """
         if not isinstance(arguments, Mapping):
             arguments = self._signature.name_lone(arguments)
         if self._parameters is None:
             arguments = self._signature.convert(arguments)
         call = self._signature.bind(arguments, context)
-        result = self.func(*call.args, **call.kwargs)
-        return _wait_for(result) if inspect.isawaitable(result) else result
+        return resolved(self.func(*call.args, **call.kwargs))
 
     def run(self, arguments: dict[str, Any], context: ToolContext) -> str:
         """Run for a model: the result is text, and every failure is a `ToolError`."""
@@ -121,6 +145,22 @@ def tool(func: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return Tool(func, **options)
 
 
+def as_tool(candidate: object) -> Runnable | None:
+    """A tool as it is, a function as a tool, and `None` for anything else."""
+    if hasattr(candidate, "spec") and hasattr(candidate, "run"):
+        return cast(Runnable, candidate)
+    return Tool(candidate) if callable(candidate) else None
+
+
+def resolved(result: Any) -> Any:
+    """A function's result, awaited if the function is async."""
+    if not inspect.isawaitable(result):
+        return result
+    from turnkeep.tools.awaiting import wait_for
+
+    return wait_for(result)
+
+
 def as_text(result: Any) -> str:
     """A result as the model sees it: a string as it is, and anything else as JSON."""
     if not isinstance(result, str):
@@ -135,13 +175,6 @@ def _summary(error: BaseException) -> str:
     return well_formed(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
-def _wait_for(awaitable: Awaitable[R]) -> R:
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    async def result() -> R:
-        return await awaitable
-
-    # On a thread of its own, since the caller's may already be running a loop.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, result()).result()
+def _name_of(func: Callable[..., Any]) -> str:
+    named = func.func if isinstance(func, partial) else func
+    return getattr(named, "__name__", type(named).__name__)

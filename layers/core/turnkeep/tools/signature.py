@@ -1,7 +1,9 @@
 """A function's parameters as a JSON Schema, and a model's arguments as a call of it."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -59,7 +61,13 @@ class Signature:
         return schema
 
     def name_lone(self, value: Any) -> dict[str, Any]:
-        """The arguments that a lone value stands for."""
+        """The arguments that a lone value stands for, or that it spells out as JSON."""
+        with suppress(TypeError, ValueError):
+            names = {each.name for each in self._shown}
+            if isinstance(parsed := json.loads(value), dict) and (
+                self._rest or parsed.keys() <= names
+            ):
+                return parsed
         if value is None or (value == "" and not self._shown):
             return {}
         if not self._shown or any(other.default is other.empty for other in self._shown[1:]):

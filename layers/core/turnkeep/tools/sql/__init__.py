@@ -66,7 +66,7 @@ def _open(url: str, timeout: float) -> Database:
         from turnkeep.tools.sql.postgres import Postgres
     except ImportError as error:
         raise InvalidRequest(
-            "PostgreSQL needs its driver: pip install 'turnkeep[postgres]'.", param="url"
+            "PostgreSQL needs its driver: pip install 'psycopg[binary]'.", param="url"
         ) from error
     return Postgres(url, timeout)
 
