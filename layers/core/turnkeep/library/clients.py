@@ -1,80 +1,87 @@
 """The model behind whatever a caller passes as the client."""
 
+import inspect
+import sys
 from functools import lru_cache
-from typing import Any, cast
+from types import FunctionType, MethodType
+from typing import Any, cast, get_args
 
-from turnkeep.errors import ModelError
 from turnkeep.models import Api, Listener, Model, ModelRequest, Reply, open_model
-from turnkeep.models.chat import Chat
-from turnkeep.models.dialect import Json, ReportedFailure
-
-# A model learns its provider's quirks, so the sessions of one client share one.
-_open_model = lru_cache(maxsize=16)(open_model)
-
-# What is read of a completion. A mock answers to any name, so nothing else is asked of it.
-_COMPLETION: Json = {
-    "id": str,
-    "model": str,
-    "usage": {"prompt_tokens": int, "completion_tokens": int},
-    "choices": [
-        {
-            "finish_reason": str,
-            "message": {
-                "content": str,
-                "refusal": str,
-                "tool_calls": [{"id": str, "function": {"name": str, "arguments": str}}],
-            },
-        }
-    ],
-}
 
 
 def model_of(client: object, api: Api | None) -> Model:
-    """`client` is an `OpenAI`, an object with `chat.completions.create`, or a `Model`."""
-    from openai import AsyncOpenAI, OpenAI
+    """`client` is an `OpenAI`, an object with the same `create` methods, or a `Model`."""
+    # By their other names, since a test may have patched `openai.OpenAI`.
+    from openai import AsyncClient, Client
 
     # `isinstance` would take `Mock(spec=OpenAI)` for the real thing.
-    if issubclass(type(client), OpenAI):
-        return _open_model(cast(OpenAI, client), api)
-    if isinstance(client, AsyncOpenAI):
-        raise TypeError("Pass an `OpenAI` client, and use `asyncio.to_thread(session.send, …)`.")
-    if hasattr(getattr(client, "chat", None), "completions"):
-        return _Lookalike(client)
+    if issubclass(type(client), Client):
+        return _shared(client, api)
+    found = (_create_of(client, each) for each in ([api] if api else get_args(Api)))
+    creates = [inspect.unwrap(create) for create in found if callable(create)]
+    if isinstance(client, AsyncClient) or any(map(inspect.iscoroutinefunction, creates)):
+        raise TypeError(
+            "The client is async. Pass an `OpenAI()`, and use `asyncio.to_thread(session.send, …)`."
+        )
+    if creates:
+        return _ClientModel(client, api, None)
     if callable(getattr(client, "complete", None)):
         return cast(Model, client)
-    raise TypeError(f"The client must be an `OpenAI()`, not a `{type(client).__name__}`.")
+    given = "a class" if isinstance(client, type) else f"a `{type(client).__name__}`"
+    raise TypeError(f"The client must be an `OpenAI()`, not {given}.")
 
 
-class _Lookalike:
-    """A test double or a wrapper with `chat.completions.create`. It is never asked to stream."""
+@lru_cache(maxsize=16)
+def _shared(client: Any, api: Api | None) -> Model:
+    """A model learns its provider's quirks, so the sessions of one client share one."""
+    return _ClientModel(client, api, open_model(client, api))
 
-    def __init__(self, client: Any) -> None:
-        self._client = client
+
+class _ClientModel:
+    """Calls the client's `create`, unless that is the SDK's own and the `direct` way will do."""
+
+    def __init__(self, client: object, api: Api | None, direct: Model | None) -> None:
+        self._client, self._api, self._direct = client, api, direct
+        self._relayed: dict[Api, Model] = {}
 
     def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
-        call = Chat(request, origin="")
-        try:
-            completion = self._client.chat.completions.create(**call.body(False, frozenset()))
-        except Exception as error:
-            raise ModelError(f"The client failed: {type(error).__name__}: {error}") from error
-        try:
-            deltas = list(call.read_whole(_pick(completion, _COMPLETION) or {}))
-        except ReportedFailure:
-            raise ModelError(
-                "The client's `chat.completions.create` returned no `choices[0].message`.",
-                retryable=False,
-            ) from None
-        if listener:
-            for delta in deltas:
-                listener.delta(*delta)
-        return call.reply()
+        # Chosen for each call, since a patch comes and goes.
+        return self._choose().complete(request, listener)
+
+    def _choose(self) -> Model:
+        client = self._client
+        if self._direct and _is_untouched(client):
+            return self._direct
+        host = getattr(getattr(client, "base_url", None), "host", "")
+        is_openai = isinstance(host, str) and f".{host}".endswith(".api.openai.com")
+        apis: list[Api] = ["responses", "chat"] if is_openai else ["chat"]
+        apis = [api for api in apis if callable(_create_of(client, api))] or ["responses"]
+        apis = [self._api] if self._api else apis
+        replaced = [api for api in apis if not _is_stock(_create_of(client, api))]
+        if self._direct and not replaced:
+            return self._direct
+        api = (replaced or apis)[0]
+        if api not in self._relayed:
+            from turnkeep.library.relay import Relay
+
+            relay = Relay(client, api, lambda: _create_of(client, api))
+            self._relayed[api] = open_model(cast(Any, relay), api)
+        return self._relayed[api]
 
 
-def _pick(value: Any, shape: Any) -> Any:
-    """The parts of an object or a dict that `shape` names, as JSON."""
-    if isinstance(shape, list):
-        return [_pick(each, shape[0]) for each in value] if isinstance(value, list) else None
-    if isinstance(shape, dict) and value is not None:
-        parts = value if isinstance(value, dict) else {n: getattr(value, n, None) for n in shape}
-        return {name: _pick(parts.get(name), inner) for name, inner in shape.items()}
-    return value if value is None or isinstance(value, shape) else None
+def _create_of(client: object, api: Api) -> Any:
+    owner = getattr(client, api, None)
+    return getattr(getattr(owner, "completions", None) if api == "chat" else owner, "create", None)
+
+
+def _is_untouched(client: object) -> bool:
+    """Whether nobody can have replaced a `create`. Looking at one imports much of the SDK."""
+    is_sdks = type(client).__module__.partition(".")[0] == "openai"
+    has_own = vars(client).keys() & {"chat", "responses"}
+    return is_sdks and not has_own and "openai.resources" not in sys.modules
+
+
+def _is_stock(create: object) -> bool:
+    """A wrapper copies the name and module of what it wraps, but not its type and globals."""
+    function = create.__func__ if type(create) is MethodType else None
+    return type(function) is FunctionType and function.__globals__["__name__"].startswith("openai.")
