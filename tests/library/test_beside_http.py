@@ -1,5 +1,8 @@
+import pytest
+
 from tests.support.script import call
 from tests.support.server import MODEL
+from turnkeep import Conflict
 
 
 def test_a_librarys_session_goes_on_over_http(chats, provider, start_server):
@@ -20,6 +23,21 @@ def test_an_http_session_goes_on_in_the_library(chats, provider, start_server):
     assert session.resume(session.pending[0].result("done")) == "Opened."
     assert provider.last.model == MODEL
     assert server.texts("s") == ["Open it", None, "done", "Opened."]
+
+
+def test_an_edit_does_not_wipe_feedback_given_meanwhile(chats, start_server):
+    session, http = chats.create(2), start_server(chats.store).client
+    last = session.export()["messages"][-1]["id"]
+    session.messages[0]["content"] = "edited"
+    http.patch(
+        f"/v1/sessions/s/messages/{last}", json={"feedback": {"rating": 1}}
+    ).raise_for_status()
+    with pytest.raises(Conflict):
+        session.save()
+    session.reload()
+    session.messages[0]["content"] = "edited"
+    session.save()
+    assert chats.load().messages[-1]["feedback"] == {"rating": 1}
 
 
 def len_of(text: str) -> int:

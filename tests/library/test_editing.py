@@ -5,6 +5,7 @@ import pickle
 import random
 
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from tests.support.counting import CountingStore
 from tests.support.scripted import ScriptedModel
@@ -200,6 +201,13 @@ def test_any_sequence_of_changes_matches_a_plain_list(chats, seed):
     assert chats.load().messages == plain
 
 
+def test_a_new_history_is_not_read_back_until_it_is_asked_for():
+    store, messages = CountingStore(MemoryStore()), [user("x" * 2000) for _ in range(200)]
+    session = ChatSession.create(ScriptedModel(), model="m", store=store, messages=messages)
+    assert (store.read_units < 10, len(session)) == (True, 200)
+    assert session.messages == messages
+
+
 def test_what_is_read_does_not_grow_with_the_session():
     def units(rounds):
         store, model = CountingStore(MemoryStore()), ScriptedModel()
@@ -207,7 +215,7 @@ def test_what_is_read_does_not_grow_with_the_session():
         whole = ChatSession.create(
             model, model="m", store=store, messages=messages, context_window_size=5
         )
-        whole.send("warm")
+        whole.send(f"{len(whole.messages)} messages have been read")
         store.reset()
         whole.send("hi")
         whole.messages.append(user("appended"))
@@ -284,3 +292,40 @@ def test_a_copy_of_the_list_is_plain_and_apart(chats):
     session = chats.create(1)
     for copied in (copy.deepcopy(session.messages), pickle.loads(pickle.dumps(session.messages))):
         assert (copied, type(copied), type(copied[0])) == (session.messages, list, dict)
+
+
+def test_assigning_a_list_leaves_the_old_one_as_it_was(chats):
+    session = chats.create(1)
+    before = session.messages
+    session.messages = [user("other")]
+    session.save()
+    assert chats.texts() == ["other"]
+    session.messages = before
+    session.save()
+    assert chats.texts() == ["u1", "a1"]
+
+
+@pytest.mark.parametrize("wrong", ["hi", None, user("hi")])
+def test_only_a_list_can_be_assigned(wrong):
+    session = ChatSession(ScriptedModel(), model="m", messages=[user("kept")])
+    with pytest.raises(InvalidRequest, match="must be a list"):
+        session.messages = wrong
+    assert session.messages == [user("kept")]
+
+
+def test_the_sdks_message_objects_become_dicts(chats):
+    said = ChatCompletionMessage(role="assistant", content="Hello")
+    session = chats.new(messages=[user("hi"), said])
+    for _ in range(2):
+        session.messages.append(said)
+        session.save()
+    expected = [user("hi"), *[{"role": "assistant", "content": "Hello"}] * 3]
+    assert session.messages == chats.load().messages == expected
+
+
+def test_a_number_that_becomes_a_boolean_is_saved(chats):
+    session, other = chats.create(metadata={"paid": 1}), chats.load()
+    session.metadata["paid"] = True
+    session.save()
+    other.reload()
+    assert other.metadata["paid"] is True

@@ -1,15 +1,11 @@
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
-from openai import AsyncOpenAI, OpenAI
 
 import turnkeep
-from tests.support.script import call
-from tests.support.scripted import ScriptedModel
-from turnkeep import ChatSession, Conflict, InvalidRequest, ModelError, apply_sliding_window
+from turnkeep import ChatSession, Conflict, InvalidRequest, apply_sliding_window
 from turnkeep.accounts.agents import Agents
 from turnkeep.library.keywords import SettingKeywords
 from turnkeep.rules.settings import Settings
@@ -24,7 +20,8 @@ def test_every_setting_is_a_typed_keyword():
     [
         ({"context_windw_size": 3}, TypeError, "Did you mean `context_window_size`"),
         ({"sesion_id": "a"}, TypeError, "Did you mean `session_id`"),
-        ({"temperature": 0}, TypeError, "params"),
+        ({"temperature": 0}, TypeError, 'params={"temperature"'),
+        ({"user_id": 4}, InvalidRequest, "`user_id` must be a string"),
         ({"context_window_size": -1}, InvalidRequest, "context_window_size"),
         ({"context_window_size": 2, "summary": {}}, InvalidRequest, "together"),
         ({"model": None}, InvalidRequest, "model"),
@@ -96,39 +93,18 @@ def test_the_sliding_window_is_a_pure_function():
     messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles)]
     assert apply_sliding_window(messages, 1) == [messages[0], *messages[3:]]
     assert apply_sliding_window(messages, None) == messages
+    assert apply_sliding_window(iter(messages), 0) == messages[:1]
+    objects = [SimpleNamespace(**message) for message in messages]
+    assert apply_sliding_window(objects, 1) == [objects[0], *objects[3:]]
 
 
-@pytest.mark.parametrize("spec", [None, OpenAI])
-def test_a_mock_can_stand_in_for_the_client(spec):
-    client = MagicMock(spec=spec)
-    create = client.chat.completions.create
-    create.return_value.choices = [MagicMock(message=MagicMock(content="Mocked."))]
-    session = ChatSession(client, model="m")
-    assert session.send("hi") == "Mocked."
-    assert list(session.stream_text("again")) == ["Mocked."]
-    assert create.call_args.kwargs["messages"][-1] == {"role": "user", "content": "again"}
-
-    create.side_effect = OSError("down")
-    with pytest.raises(ModelError, match="down"):
-        session.send("more")
-
-
-def test_a_wrapper_can_call_tools(provider):
-    provider.script(call("get_date"), "Today.")
-    wrapper = SimpleNamespace(chat=provider.client().chat)
-    assert ChatSession(wrapper, model="m", tools=["get_date"]).send("Date?") == "Today."
-    assert provider.last.messages[-1]["role"] == "tool"
-
-
-def test_a_model_can_stand_in_for_the_client():
-    assert ChatSession(ScriptedModel("Scripted."), model="m").send("hi") == "Scripted."
-
-
-def test_what_cannot_be_a_client_is_named():
-    with pytest.raises(TypeError, match="to_thread"):
-        ChatSession(AsyncOpenAI(api_key="k", base_url="http://127.0.0.1:1"), model="m")
-    with pytest.raises(TypeError, match="`str`"):
-        ChatSession("gpt", model="m")
+@pytest.mark.parametrize(
+    ("messages", "rounds", "says"),
+    [([], -1, "rounds"), ([], "1", "rounds"), ([], 1.5, "rounds"), ([{}], 1, "no `role`")],
+)
+def test_the_sliding_window_names_bad_input(messages, rounds, says):
+    with pytest.raises(InvalidRequest, match=says):
+        apply_sliding_window(messages, rounds)
 
 
 def test_every_export_exists():

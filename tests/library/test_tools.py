@@ -1,3 +1,5 @@
+from types import SimpleNamespace as Fake
+
 import pytest
 
 from tests.support.script import Say, call
@@ -49,6 +51,10 @@ def refund(refunds):
         {"tools": [ADD["function"]], "tool_executor": Executor()},
         {"tool_executor": ListingExecutor()},
         {"tools": ["add"], "tool_executor": ListingExecutor()},
+        {"tools": [ADD], "tool_executor": lambda name, arguments: add(**arguments)},
+        {"tools": [ADD], "tool_executor": Fake(execute=lambda name, **arguments: add(**arguments))},
+        {"tool_executor": Fake(execute=Executor().execute, list_tools=lambda: [tool(add)])},
+        {"tools": [add], "tool_executor": lambda name, arguments: 5},
     ],
 )
 def test_every_form_of_tool_runs(chats, provider, options):
@@ -156,3 +162,22 @@ def test_a_chain_runs_its_steps_and_stores_one_round(chats, provider):
     assert provider.last.text == "Reply to HI"
     assert [step["name"] for step in session.last_turn["steps"]] == ["loud", "answer"]
     assert chats.texts() == ["hi", "OK"]
+
+
+def test_an_executor_with_no_list_runs_the_functions_given(chats, provider):
+    provider.script(call("add", a=2, b=3))
+    chats.new(tools=[add], tool_executor=lambda name, arguments: "in a sandbox").send("2 + 3?")
+    assert provider.last.text == "in a sandbox"
+
+
+def test_a_tool_can_save_the_metadata_of_its_own_session(chats, provider):
+    def remember(city: str):
+        session.metadata["city"] = city
+        session.save()
+        return chats.load().metadata
+
+    provider.script(call("remember", city="Oslo"))
+    session = chats.new(tools=[remember])
+    session.send("I live in Oslo")
+    assert provider.last.text == '{"city":"Oslo"}'
+    assert session.messages == chats.load().messages

@@ -124,12 +124,13 @@ class Attributes:
     def messages(self) -> list[Message]:
         """The history in Chat Completions form: a list to edit, and then `save`."""
         with self._lock:
-            return self._draft.history.messages
+            return self._draft.history.lend()
 
     @messages.setter
     def messages(self, messages: Iterable[Message]) -> None:
-        if messages is not self.messages:  # `+=` assigns the list that it has just extended.
-            self.messages[:] = messages
+        with self._lock:
+            if messages is not self.messages:  # `+=` assigns the list that it has just extended.
+                self._draft.history.replace(messages)
 
     @property
     def rounds(self) -> int:

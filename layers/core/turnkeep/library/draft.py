@@ -9,7 +9,7 @@ from turnkeep.core.backend import Backend
 from turnkeep.core.head import Head, find_head, read_head
 from turnkeep.core.sessions import Session
 from turnkeep.errors import Conflict, SessionNotFound
-from turnkeep.library.history import History
+from turnkeep.library.history import History, as_dicts
 from turnkeep.rules.names import DEFAULT, Address
 
 _ABOUT = ("title", "metadata")
@@ -45,7 +45,7 @@ class Draft:
 
     @property
     def is_edited(self) -> bool:
-        return self.details != self._base or self.history.is_edited
+        return bool(_changes(self._base, self.details)) or self.history.is_edited
 
     def reload(self) -> None:
         """Drop unsaved changes, and take the session as it is now, if there is one."""
@@ -60,14 +60,14 @@ class Draft:
         self._take(sessions.describe(self.backend, [head])[0] if head else None)
         self.history.reset(head)
 
-    def save(self) -> None:
-        """Store what has changed, if anything."""
+    def save(self, *, mid_turn: bool = False) -> None:
+        """Store what has changed, if anything. In `mid_turn`, new messages are this object's."""
         if self.stored is None:
             self._create()
             return
         has_new_history = self.history.is_edited
-        seen = self.stored.head if has_new_history or self.details != self._base else None
-        if seen:
+        seen = self.stored.head if has_new_history or _changes(self._base, self.details) else None
+        if seen and (has_new_history or not mid_turn):
             self._check_unchanged(seen)
         if self.history.seen and has_new_history:
             self.follow(self.history.save(self.history.seen))
@@ -79,10 +79,10 @@ class Draft:
             self._base = copy.deepcopy(self.details)
         self._declared = {}
 
-    def save_or_join(self) -> None:
+    def save_or_join(self, *, mid_turn: bool) -> None:
         """`save`, but go on in a session that another has just created, if nothing is lost."""
         try:
-            self.save()
+            self.save(mid_turn=mid_turn)
         except Conflict:
             if self.stored or self.is_edited:
                 raise
@@ -121,7 +121,7 @@ class Draft:
             title=self.details["title"],
             metadata=copy.deepcopy(self.details["metadata"]),
             settings=self.own,
-            messages=self.history.messages if self.history.is_edited else (),
+            messages=as_dicts(self.history.messages) if self.history.is_edited else (),
             created=self.created,
         )
         self._declared = {}
@@ -146,7 +146,7 @@ class Draft:
     def _set(self, details: dict[str, Any]) -> None:
         """The caller may hold the metadata dict, so it stays the same object."""
         metadata, new = self.details["metadata"], details["metadata"]
-        if metadata != new:
+        if repr(metadata) != repr(new):
             metadata.clear()
             metadata.update(new)
         self.details = details | {"metadata": metadata}
@@ -159,4 +159,6 @@ def _details(session: Session | None) -> dict[str, Any]:
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in new.items() if name not in old or old[name] != value}
+    changed = {name: value for name, value in new.items() if name not in old or old[name] != value}
+    is_retyped = repr(old["metadata"]) != repr(new["metadata"])  # To `==`, `True` is 1.
+    return changed | {"metadata": new["metadata"]} if is_retyped else changed

@@ -3,23 +3,26 @@
 import bisect
 import itertools
 import json
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from turnkeep.core import history, ids, transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry, check_messages
 from turnkeep.core.head import Head, read_head
-from turnkeep.errors import InvalidRequest
+from turnkeep.errors import Conflict, InvalidRequest
 from turnkeep.library.watching import Watch
 from turnkeep.rules.messages import Message
 
 
 class _Origin(NamedTuple):
-    """Where a message is stored, when it was written, and the dict that the caller has of it."""
+    """Where a message is stored, when, with which notes, and the dict that the caller has of it."""
 
     position: int
     at: int
+    notes: str
     shown: Message
 
 
@@ -36,6 +39,12 @@ class History:
         self._watch = Watch()
         # The places of dicts that the caller made. Only comparing shows a change to them.
         self._unwatched: list[int] = []
+        self._is_lent = False
+
+    def lend(self) -> list[Message]:
+        """The list, for a caller who may hold on to it."""
+        self._is_lent = True
+        return self.messages
 
     @property
     def messages(self) -> list[Message]:
@@ -65,12 +74,16 @@ class History:
             keep = seen.length
         else:
             keep = self._origins[same - 1].position if same else self._start
+            # Feedback leaves the history's version as it is, and must not be written over.
+            later = transcript.read(self._backend, seen, keep + 1, seen.length)
+            if [e.notes for e in later if e.role] != [o.notes for o in self._origins[same:]]:
+                raise Conflict("Another writer has changed this session. Load it again.")
         times = {id(o.shown): {"created_at": ids.to_timestamp(o.at)} for o in self._origins[same:]}
-        changed = [times[id(m)] | m if id(m) in times else m for m in messages[same:]]
+        changed = as_dicts(times[id(m)] | m if id(m) in times else m for m in messages[same:])
         try:
             head = history.rewrite(self._backend, seen, keep, changed)
         except InvalidRequest:
-            check_messages(messages)  # To name the message by its place in the whole list.
+            check_messages(as_dicts(messages))  # To name it by its place in the whole list.
             raise
         self._read(head, keep)
         self.seen = head
@@ -88,12 +101,19 @@ class History:
 
     def start_with(self, messages: Iterable[Message]) -> None:
         """Take a copy of a new session's first messages."""
-        self.messages.extend(self._watch.copy(m, place) for place, m in enumerate(messages))
+        self.replace(self._watch.copy(m, place) for place, m in enumerate(as_dicts(messages)))
+
+    def replace(self, messages: Iterable[Message]) -> None:
+        """Go on with another list. As with any attribute, the old one stays as it was."""
+        self._messages = self._watch.new_list(as_dicts(messages))
+        self._watch.first = 0
 
     def reset(self, head: Head | None) -> None:
         """Forget unsaved edits, and start again from `head`."""
-        if self._messages is not None:
+        if self._is_lent:
             self._read(head)
+        else:
+            self._messages = None
         self.seen = head
 
     def _unchanged(self, messages: list[Message]) -> int:
@@ -126,7 +146,7 @@ class History:
         known = min(self._watch.first, kept)
         self._start, self._stored[kept:], self._messages[kept:] = start, stored, shown
         self._origins[kept:] = [
-            _Origin(entry.position, entry.at, message)
+            _Origin(entry.position, entry.at, entry.notes, message)
             for entry, message in zip(entries, shown, strict=True)
         ]
         self._unwatched[bisect.bisect_left(self._unwatched, known) :] = [
@@ -142,6 +162,13 @@ class History:
         page = min(4 * self._rounds + 1, 500)
         newest = transcript.read(self._backend, head, 1, head.length, reverse=True, page=page)
         return next((e.position for e in newest if e.round <= head.rounds - self._rounds), 0)
+
+
+def as_dicts(messages: Iterable[Any]) -> list[Message]:
+    """Programs written for the SDK keep its message objects among their dicts."""
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidRequest("`messages` must be a list of messages.", param="messages")
+    return [m.model_dump(exclude_none=True) if isinstance(m, BaseModel) else m for m in messages]
 
 
 def _plain(entry: Entry) -> Message:

@@ -7,11 +7,14 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from turnkeep.errors import InvalidRequest
 from turnkeep.models import Api
 from turnkeep.rules.messages import Message
+from turnkeep.rules.names import Address
 from turnkeep.rules.settings import Settings
 from turnkeep.stores.protocol import Store
 from turnkeep.tools import Runnable, ToolExecutor
 
 ToolLike: TypeAlias = Runnable | Callable[..., Any] | str | Mapping[str, Any]
+
+_MODEL_PARAMS = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "response_format")
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -69,6 +72,14 @@ def check_turn_keywords(given: Mapping[str, Any]) -> None:
         raise InvalidRequest("`idempotency_key` must be a string.", param="idempotency_key")
 
 
+def read_address(tenant_id: str, user_id: str, session_id: str) -> Address:
+    given = {"tenant_id": tenant_id, "user_id": user_id, "session_id": session_id}
+    for name, value in given.items():
+        if not isinstance(value, str):
+            raise InvalidRequest(f"`{name}` must be a string, not {value!r}.", param=name)
+    return Address(tenant_id, user_id, session_id)
+
+
 def read_variables(variables: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(variables, Mapping | None):
         raise InvalidRequest("`variables` must be a dict.", param="variables")
@@ -84,4 +95,6 @@ def _check_names(given: Mapping[str, Any], known: list[str], beside: list[str]) 
             others = [other for other in known + beside if other != name]
             close = None if name in beside else difflib.get_close_matches(name, others, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Use: {', '.join(known)}."
+            if name in _MODEL_PARAMS:
+                hint = f'Give the session `params={{"{name}": …}}`.'
             raise TypeError(f"There is no keyword `{name}` here. {hint}")

@@ -23,6 +23,7 @@ from turnkeep.library.keywords import (
     SettingKeywords,
     TurnKeywords,
     check_turn_keywords,
+    read_address,
     read_variables,
 )
 from turnkeep.library.parts import Parts
@@ -64,9 +65,8 @@ class ChatSession(Attributes):
         declared = parts.declare(settings) | {"metadata": copy_metadata(metadata or {})}
         declared |= {} if title is None else {"title": title}
         name = sessions.new_id() if session_id is None else session_id
-        self._open(
-            parts, Draft(parts.backend, Address(tenant_id, user_id, name), agent_id, declared)
-        )
+        address = read_address(tenant_id, user_id, name)
+        self._open(parts, Draft(parts.backend, address, agent_id, declared))
         check_settings(parts.backend, tenant_id, merged := self._settings())
         if not (merged.model or merged.provider or parts.default_model):
             raise InvalidRequest("Name the model: `ChatSession(client, model=…)`.", param="model")
@@ -102,7 +102,7 @@ class ChatSession(Attributes):
         """
         parts = Parts(client, api, store, tool_executor)
         parts.override(settings)
-        address = Address(tenant_id, user_id, session_id)
+        address = read_address(tenant_id, user_id, session_id)
         return cls._load(parts, address, agent_id, settings.get("context_window_size"))
 
     def send(self, content: Content, **how: Unpack[TurnKeywords]) -> str:
@@ -159,7 +159,7 @@ class ChatSession(Attributes):
         """Store what has changed, if anything. `Conflict` if another writer came first."""
         with self._lock:
             if not self._was_deleted or self._draft.is_edited:
-                self._draft.save()
+                self._draft.save(mid_turn=self._turns.is_running)
         self._parts.chores.poll(self._parts.backend)
 
     def reload(self) -> None:
@@ -190,7 +190,7 @@ class ChatSession(Attributes):
     ) -> Self:
         """A stored copy, as far as a round, with this client and these tools."""
         name = sessions.new_id() if session_id is None else session_id
-        to = Address(self.tenant_id, self.user_id if user_id is None else user_id, name)
+        to = read_address(self.tenant_id, self.user_id if user_id is None else user_id, name)
         self.save()
         sessions.fork(self._parts.backend, self._address, to, through_round)
         return self._load(self._parts.copy(), to, None, None)
@@ -252,7 +252,7 @@ class ChatSession(Attributes):
             request = dataclasses.replace(request, calls="ask")
         sending.check_request(request)
         with self._lock:
-            self._draft.save_or_join()
+            self._draft.save_or_join(mid_turn=self._turns.is_running)
         key, if_busy = how.get("idempotency_key"), how.get("if_busy", "wait")
         options = Sending(key, if_busy, stream=stream, create=False)
         return sending.send(self._parts.backend, self._address, request, options)

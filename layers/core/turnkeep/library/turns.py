@@ -29,6 +29,10 @@ class Turns:
         self._ended = ended
         self._running: set[Turn] = set()
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
     def reply(self, started: Started) -> str:
         """Run to the end or to a wait, and raise the error of a turn that failed."""
         self._begin(started)
@@ -101,9 +105,11 @@ class Turns:
             self._running.add(started)
 
     def _end(self, started: Started) -> None:
-        if isinstance(started, Turn):
-            self._running.remove(started)
-        self._ended()
+        try:
+            self._ended()
+        finally:
+            if isinstance(started, Turn):
+                self._running.remove(started)
 
 
 def as_messages(content: Content) -> list[Message]:

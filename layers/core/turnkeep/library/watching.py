@@ -1,7 +1,7 @@
 """Lists and dicts that tell when they are changed, so that saving need not compare a history."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -14,9 +14,9 @@ class Watch:
     def reset(self) -> None:
         self.first = sys.maxsize
 
-    def new_list(self) -> list[Any]:
+    def new_list(self, items: Iterable[Any] = ()) -> list[Any]:
         """The list. Additions to its end are not noted, since its length shows them."""
-        watched = _Outer()
+        watched = _Outer(items)
         watched.watch = self
         return watched
 
