@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,14 @@ if TYPE_CHECKING:
 
 _DEFAULTS: dict[str, Any] = {"max_pool_connections": 64, "tcp_keepalive": True}
 
+# Lambda drops a frozen instance's connections unannounced. A call that may not be repeated, such
+# as a tool's, would be lost on one, so none is kept for longer than this.
+_CONNECTION_SECONDS = 50
+
 # A botocore client is safe to share, but the session that makes it is not.
 _making = threading.Lock()
 _clients: dict[str, Any] = {}
+_connected_at: dict[str, float] = {}
 
 
 def aws_client(service: str, **config: Any) -> Any:
@@ -29,6 +35,10 @@ def aws_client(service: str, **config: Any) -> Any:
             _clients[identity] = _session().create_client(
                 service, endpoint_url=endpoint_url, config=Config(**(_DEFAULTS | config))
             )
+            _connected_at[identity] = time.time()
+        elif time.time() - _connected_at[identity] > _CONNECTION_SECONDS:
+            _clients[identity].close()  # Calls under way go on, and the next one connects anew.
+            _connected_at[identity] = time.time()
         return _clients[identity]
 
 
