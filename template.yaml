@@ -64,6 +64,16 @@ Parameters:
     Type: CommaDelimitedList
     Default: ""
     Description: Security groups for the SQL tool, if its database is in a VPC.
+  ExistingTable:
+    Type: String
+    Default: ""
+    AllowedPattern: "[A-Za-z0-9_.-]*"
+    Description: A table to use in place of the stack's own, such as one restored from a backup.
+  ExistingBucket:
+    Type: String
+    Default: ""
+    AllowedPattern: "[a-z0-9.-]*"
+    Description: A bucket to use in place of the stack's own, such as one that a deleted stack left.
   Streaming:
     Type: String
     Default: "true"
@@ -132,6 +142,9 @@ Conditions:
   Traces: !Equals [!Ref Tracing, "true"]
   HasModelKey: !Not [!Equals [!Ref ModelKeySecret, ""]]
   UsesBedrock: !Not [!Equals [!Ref BedrockRegion, ""]]
+  HasCorsOrigins: !Not [!Equals [!Ref CorsOrigins, ""]]
+  HasExistingTable: !Not [!Equals [!Ref ExistingTable, ""]]
+  HasExistingBucket: !Not [!Equals [!Ref ExistingBucket, ""]]
   HasOtherTools: !Not [!Equals [!Join ["", !Ref ToolFunctionArns], ""]]
   HasSqlTool: !Not [!Equals [!Ref SqlUrlSecret, ""]]
   SqlInVpc: !Not [!Equals [!Join ["", !Ref SqlSubnetIds], ""]]
@@ -262,6 +275,7 @@ Resources:
         - !Sub >-
           ${Model} ${ModelKeySecret} ${ModelBaseUrl} ${ModelApi} ${BedrockRegion} ${TimeZone}
           ${CorsOrigins} ${LeaseSeconds} ${Architecture} ${MemorySize} ${Tracing}
+          ${ExistingTable} ${ExistingBucket}
         - What a function needs to run a turn
       PolicyDocument:
         Version: "2012-10-17"
@@ -276,13 +290,21 @@ Resources:
               - dynamodb:PutItem
               - dynamodb:Query
               - dynamodb:UpdateItem
-            Resource: [!GetAtt Table.Arn, !Sub "${Table.Arn}/index/*"]
+            Resource:
+              - !Sub
+                - arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${Name}
+                - Name: &table !If [HasExistingTable, !Ref ExistingTable, !Ref Table]
+              - !Sub
+                - arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${Name}/index/*
+                - Name: *table
           - Effect: Allow
             Action: [s3:DeleteObject, s3:GetObject, s3:PutObject]
-            Resource: !Sub ${Bucket.Arn}/*
+            Resource: !Sub
+              - arn:${AWS::Partition}:s3:::${Name}/*
+              - Name: &bucket !If [HasExistingBucket, !Ref ExistingBucket, !Ref Bucket]
           - Effect: Allow
             Action: s3:ListBucket
-            Resource: !GetAtt Bucket.Arn
+            Resource: !Sub ["arn:${AWS::Partition}:s3:::${Name}", {Name: *bucket}]
           # By name, since the worker has this policy and invokes itself.
           - Effect: Allow
             Action: lambda:InvokeFunction
@@ -326,8 +348,8 @@ Resources:
         Variables: &environment
           # To start sooner, botocore is shown only the services that turnkeep calls.
           AWS_DATA_PATH: ""
-          TURNKEEP_TABLE: !Ref Table
-          TURNKEEP_BUCKET: !Ref Bucket
+          TURNKEEP_TABLE: *table
+          TURNKEEP_BUCKET: *bucket
           TURNKEEP_EVENT_BUS: !Ref EventBus
           TURNKEEP_WORKER_FUNCTION: !Sub ${AWS::StackName}-worker
           TURNKEEP_TOOL_FUNCTIONS: !Sub get_date=${GetDateFunction},get_current_time=${GetCurrentTimeFunction}
@@ -496,23 +518,30 @@ Resources:
         log-role: !If [SetsAccountRole, !Ref GatewayAccount, none]
       GatewayResponses:
         THROTTLED:
+          # These answers hold no data, and a page that cannot read one cannot tell it from an outage.
+          ResponseParameters: &readable
+            Headers:
+              Access-Control-Allow-Origin: !If [HasCorsOrigins, "'*'", !Ref AWS::NoValue]
           ResponseTemplates:
             application/json: >-
               {"error": {"code": "rate_limited", "message": "The API is busy. Try again shortly.",
               "param": null, "type": "invalid_request_error", "retryable": true}}
         REQUEST_TOO_LARGE:
+          ResponseParameters: *readable
           ResponseTemplates:
             application/json: >-
               {"error": {"code": "too_large", "message": "A request may be at most 4 MB.",
               "param": null, "type": "invalid_request_error", "retryable": false}}
         DEFAULT_5XX:
+          ResponseParameters: *readable
           ResponseTemplates:
             application/json: >-
               {"error": {"code": "internal_error", "message": $context.error.messageString,
               "param": null, "type": "server_error", "retryable": true}}
       # Routes that run a turn, or whose work grows with a session, are streamed and may last 15
       # minutes. Each resource on the way to one names every method, so that no request depends on
-      # the gateway falling back to a {proxy+} further up.
+      # the gateway falling back to a {proxy+} further up. A route that answers with no body is never
+      # streamed, since Lambda can leave such a stream open.
       DefinitionBody:
         openapi: 3.0.1
         info: {title: !Ref AWS::StackName, version: "1"}
@@ -560,8 +589,13 @@ Resources:
           /v1/responses: {<<: *buffered, post: *stream}
           /v1/responses/{id}: {<<: *buffered, get: *stream}
           /v1/responses/{id}/{proxy+}: *buffered
+          /v1/conversations: {<<: *buffered, post: *stream}
+          /v1/conversations/{id}: *buffered
+          /v1/conversations/{id}/{proxy+}: *buffered
+          /v1/conversations/{id}/items: {<<: *buffered, post: *stream}
+          /v1/conversations/{id}/items/{proxy+}: *buffered
           /v1/users: *buffered
-          /v1/users/{id}: {<<: *buffered, delete: *stream}
+          /v1/users/{id}: *buffered
           /v1/users/{id}/{proxy+}: *buffered
           /v1/users/{id}/export: {<<: *buffered, get: *stream}
 
@@ -702,9 +736,9 @@ Outputs:
   ApiUrl:
     Value: !Sub https://${Gateway}.execute-api.${AWS::Region}.${AWS::URLSuffix}/api
   TableName:
-    Value: !Ref Table
+    Value: *table
   BucketName:
-    Value: !Ref Bucket
+    Value: *bucket
   EventBusName:
     Value: !Ref EventBus
   ApiFunction:

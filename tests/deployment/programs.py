@@ -21,12 +21,14 @@ def locked(environment, name):
     return path
 
 
-def run(*command, env=None, cwd=ROOT, input=None):
-    """What a command prints. It must succeed."""
+def run(*command, env=None, cwd=ROOT, input=None, status=0):
+    """What a command prints. It must end with `status`."""
     done = subprocess.run(
         command, env=os.environ | (env or {}), cwd=cwd, input=input, capture_output=True, text=True
     )
-    assert done.returncode == 0, f"{command} failed:\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == status, (
+        f"{command} gave {done.returncode}:\n{done.stdout}\n{done.stderr}"
+    )
     return done.stdout
 
 
@@ -56,7 +58,7 @@ def serving(*command, port, log, env=None, cwd=ROOT, patience=60):
 
     try:
         eventually(accepts, patience)
-        yield
+        yield process
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -6,22 +6,26 @@ import re
 import boto3
 import pytest
 
-from tests.deployment.programs import locked, run
+from tests.deployment.programs import ROOT, locked, run
 from tests.support.aws import mocked_aws
+from turnkeep.http.routes import GROUPS, group
 from turnkeep.stores import DynamoStore
 
-LONG_ROUTES = {
-    ("post", "/v1/sessions"),
-    ("post", "/v1/sessions/{id}/fork"),
-    ("post", "/v1/sessions/{id}/messages"),
-    ("post", "/v1/sessions/{id}/turns"),
-    ("get", "/v1/sessions/{id}/turns/{turn_id}/events"),
-    ("post", "/v1/sessions/{id}/turns/{turn_id}/resume"),
-    ("post", "/v1/responses"),
-    ("get", "/v1/responses/{id}"),
-    ("delete", "/v1/users/{id}"),
-    ("get", "/v1/users/{id}/export"),
-}
+# Every route of the app, by its function. One is long if it runs or follows a turn, or if its work
+# grows with a history and it cannot hand the rest to the worker.
+LONG = """
+    send_turn follow_turn resume_turn create_session fork_session append_messages export_user
+    create_response get_response create_conversation create_items
+"""
+SHORT = """
+    get_turn cancel_turn list_messages get_message update_message delete_message list_sessions
+    get_session update_session delete_session clear_session rewind_session get_context list_agents
+    put_agent get_agent delete_agent list_tools get_caller create_token get_usage erase_user
+    get_conversation update_conversation delete_conversation list_items get_item delete_item
+    list_models get_model count_input_tokens refuse_compaction refuse_websockets delete_response
+    cancel_response list_input_items page file get_health get_openapi
+"""
+ROUTES = [route for name in GROUPS for route in group(name).all]
 METHODS = {"get", "head", "post", "put", "patch", "delete", "options"}
 
 
@@ -63,15 +67,35 @@ def test_cfn_lint_finds_nothing(translated):
     assert run(locked("sam", "cfn-lint"), translated).strip() == ""
 
 
-def test_long_routes_and_no_others_are_streamed_for_fifteen_minutes(paths, resources):
-    routes = integrations(paths, streaming=True)
+def test_every_route_is_known_to_be_long_or_short():
+    names = sorted(route.function.__name__ for route in ROUTES)
 
-    assert {route for route in routes if function_of(routes[route]) != "ApiFunction"} == LONG_ROUTES
-    for route in LONG_ROUTES:
-        assert function_of(routes[route]) == "StreamFunction"
-        assert routes[route]["responseTransferMode"] == "STREAM"
-        assert routes[route]["timeoutInMillis"] == 900_000
-        assert routes[route]["uri"]["Fn::Sub"][0].endswith(
+    assert names == sorted((LONG + SHORT).split())
+    assert {route.function.__name__ for route in ROUTES if route.streams} <= set(LONG.split())
+
+
+def test_long_routes_and_no_others_are_streamed(paths):
+    found = integrations(paths, streaming=True)
+    streamed = [
+        route
+        for route in ROUTES
+        if function_of(found[route.method.lower(), resource_for(paths, route.path)])
+        == "StreamFunction"
+    ]
+
+    assert {route.function.__name__ for route in streamed} == set(LONG.split())
+    assert [route.path for route in streamed if route.status == 204] == []
+
+
+def test_a_streamed_route_may_last_fifteen_minutes(paths, resources):
+    found = integrations(paths, streaming=True).values()
+    streamed = [each for each in found if function_of(each) == "StreamFunction"]
+
+    assert len(streamed) == len(LONG.split())
+    for integration in streamed:
+        assert integration["responseTransferMode"] == "STREAM"
+        assert integration["timeoutInMillis"] == 900_000
+        assert integration["uri"]["Fn::Sub"][0].endswith(
             "/2021-11-15/functions/${Target}/response-streaming-invocations"
         )
     assert resources["StreamFunction"]["Properties"]["Timeout"] == 900
@@ -129,6 +153,16 @@ def test_the_data_is_private_and_outlives_the_stack(resources):
     assert table["Properties"]["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"]
     assert list(bucket["Properties"]["PublicAccessBlockConfiguration"].values()) == [True] * 4
     assert "VersioningConfiguration" not in bucket["Properties"]
+    (rule,) = resources["BucketPolicy"]["Properties"]["PolicyDocument"]["Statement"]
+    assert rule["Effect"] == "Deny"
+    assert rule["Condition"] == {"Bool": {"aws:SecureTransport": "false"}}
+
+
+def test_the_manual_has_every_parameter(translated):
+    manual = (ROOT / "docs/deploy.md").read_text()
+
+    for parameter in json.loads(translated.read_text())["Parameters"]:
+        assert f"`{parameter}`" in manual
 
 
 @pytest.mark.parametrize("function", ["ApiFunction", "StreamFunction"])
