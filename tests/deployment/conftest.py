@@ -17,16 +17,18 @@ NAME = "deployed"
 
 @dataclass(frozen=True)
 class Stack:
+    name: str
     endpoint: str
     outputs: dict
 
     def aws(self, service):
         return boto3.client(service, endpoint_url=self.endpoint)
 
-    def turnkeep(self, *arguments):
+    def turnkeep(self, *arguments, status=0):
         """Run the command as the operator of this stack."""
         command = Path(sys.executable).with_name("turnkeep")
-        return run(command, *arguments, "--stack", NAME, env={"AWS_ENDPOINT_URL": self.endpoint})
+        environment = {"AWS_ENDPOINT_URL": self.endpoint}
+        return run(command, *arguments, "--stack", self.name, env=environment, status=status)
 
     @property
     def url(self):
@@ -96,9 +98,9 @@ def ministack(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stack(build, ministack, stack_provider):
+def deploy(build, ministack, stack_provider):
     secrets = boto3.client("secretsmanager", endpoint_url=ministack)
-    parameters = {
+    usual = {
         "Model": "deployed-model",
         "ModelBaseUrl": stack_provider.url,
         "ModelKeySecret": secrets.create_secret(Name="key", SecretString="sk-deployed")["ARN"],
@@ -107,19 +109,32 @@ def stack(build, ministack, stack_provider):
         # ministack has neither the adapter's layer nor streamed integrations.
         "Streaming": "false",
     }
-    run(
-        *(locked("sam", "sam"), "deploy", "--stack-name", NAME, "--no-confirm-changeset"),
-        *("--template-file", build / "template.yaml", "--config-file", ROOT / "samconfig.toml"),
-        *("--parameter-overrides", *(f"{name}={value}" for name, value in parameters.items())),
-        env={"AWS_ENDPOINT_URL": ministack},
-    )
-    (described,) = boto3.client("cloudformation", endpoint_url=ministack).describe_stacks(
-        StackName=NAME
-    )["Stacks"]
-    stack = Stack(ministack, {o["OutputKey"]: o["OutputValue"] for o in described["Outputs"]})
-    # With the schedule on, a test could not tell whether a function had woken the worker.
-    for rule in stack.aws("events").list_rules()["Rules"]:
-        stack.aws("events").disable_rule(Name=rule["Name"])
+
+    def deploy(name, **parameters):
+        overrides = (f"{parameter}={value}" for parameter, value in (usual | parameters).items())
+        run(
+            *(locked("sam", "sam"), "deploy", "--stack-name", name, "--no-confirm-changeset"),
+            *("--template-file", build / "template.yaml", "--config-file", ROOT / "samconfig.toml"),
+            *("--parameter-overrides", *overrides),
+            env={"AWS_ENDPOINT_URL": ministack},
+        )
+        cloudformation = boto3.client("cloudformation", endpoint_url=ministack)
+        (described,) = cloudformation.describe_stacks(StackName=name)["Stacks"]
+        outputs = {output["OutputKey"]: output["OutputValue"] for output in described["Outputs"]}
+        stack = Stack(name, ministack, outputs)
+        # With the schedule on, a test could not tell whether a function had woken the worker.
+        for rule in stack.aws("events").list_rules()["Rules"]:
+            stack.aws("events").disable_rule(Name=rule["Name"])
+        return stack
+
+    return deploy
+
+
+@pytest.fixture(scope="session")
+def stack(deploy):
+    stack = deploy(NAME)
+    # The bucket's policy refuses plain HTTP, and ministack is reached by nothing else.
+    stack.aws("s3").delete_bucket_policy(Bucket=stack.outputs["BucketName"])
     return stack
 
 

@@ -13,7 +13,7 @@ from contextlib import closing
 import httpx2
 import pytest
 
-from tests.deployment.programs import ROOT, free_port, locked, serving
+from tests.deployment.programs import ROOT, eventually, free_port, locked, serving
 from tests.support.provider import Gate, Say
 
 pytestmark = pytest.mark.timeout(600)
@@ -127,6 +127,23 @@ def test_the_stream_function_passes_text_on_before_the_reply_ends(
         *_, turn = events
 
     assert (turn["status"], turn["reply"]) == ("completed", "Once upon a time")
+
+
+def test_the_stream_function_finishes_a_turn_whose_reader_left(
+    stream_function, stack_provider, api_key, gateway
+):
+    gate = Gate()
+    stack_provider.script(Say("Told to nobody at all", gate=gate, after=1, pace=0.05))
+    sent = event("stream-send", api_key) | {"path": "/v1/sessions/%E5%BC%A0%2050%25/turns"}
+
+    with stream_function.stream(**as_the_adapter_sends(sent)) as response:
+        assert response.headers["x-request-id"] == sent["requestContext"]["requestId"]
+        gate.wait_for_arrival()
+    gate.open()
+
+    history = "/v1/sessions/%E5%BC%A0%2050%25/messages"
+    _, reply = eventually(lambda: gateway.get(history).json()["data"])
+    assert reply["content"] == "Told to nobody at all"
 
 
 def test_the_stream_function_ends_a_turn_before_its_deadline(

@@ -132,6 +132,7 @@ def test_make_run_talks_to_a_real_model_and_goes_on_after_a_kill(checkout, tmp_p
             f"http://127.0.0.1:{port}/v1/sessions",
             headers={"Authorization": f"Bearer {KEY}"},
             json={"id": "user123", "params": {"temperature": 0, "max_tokens": 40}},
+            timeout=300,  # The port is open while the model loads.
         )
         assert created.status_code == 201, created.text
         say(port, "Hello, my name is Muzi.")

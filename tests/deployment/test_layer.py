@@ -48,7 +48,9 @@ def test_the_locks_cover_what_the_project_asks_for():
 
 
 def test_the_layer_alone_satisfies_every_import(layer, lambda_python):
-    run(lambda_python, "-B", "-c", IMPORT_EVERYTHING, env={"PYTHONPATH": str(layer)}, cwd=layer)
+    environment = {"PYTHONPATH": str(layer), "TURNKEEP_TABLE": "none", "TURNKEEP_BUCKET": "none"}
+
+    run(lambda_python, "-B", "-c", IMPORT_EVERYTHING, env=environment, cwd=layer)
 
 
 def test_the_layer_can_make_every_aws_client_that_it_names(layer, lambda_python):

@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
 import httpx2
@@ -84,13 +85,15 @@ def test_a_large_message_goes_to_the_bucket_and_leaves_with_its_session(gateway,
 
     text = "".join(chr(0x4E00 + number * 7919 % 20_000) for number in range(200_000))
     body = {"id": "large", "messages": [{"role": "user", "content": text}]}
-    assert gateway.post("/v1/sessions", json=body).status_code == 201
-    assert objects() > 0
+    before = objects()
+    created = gateway.post("/v1/sessions", json=body)
+    assert created.status_code == 201, created.text
+    assert objects() > before
     assert gateway.get("/v1/sessions/large/messages").json()["data"][0]["content"] == text
     assert "large" in [session["id"] for session in gateway.get("/v1/sessions").json()["data"]]
 
     assert gateway.delete("/v1/sessions/large").status_code == 204
-    eventually(lambda: objects() == 0)
+    eventually(lambda: objects() == before)
 
 
 @pytest.mark.parametrize(
@@ -104,14 +107,21 @@ def test_the_role_reads_provider_keys_under_its_prefix_only(
     stack.turnkeep(
         "providers", "add", name, "--base-url", stack_provider.url, "--key-secret", parameter
     )
-    assert gateway.post(
-        "/v1/sessions", json={"id": name, "provider": name, "model": "m"}
-    ).is_success
 
-    response = gateway.post(f"/v1/sessions/{name}/turns", json={"content": "Hello"})
+    created = gateway.post("/v1/sessions", json={"id": name, "provider": name, "model": "m"})
 
     if readable:
-        assert response.status_code == 200
+        send(gateway, name, "Hello")
         assert stack_provider.last.headers["authorization"] == "Bearer sk-second"
     else:
-        assert "AccessDenied" in response.json()["error"]["message"]
+        assert "AccessDenied" in created.json()["error"]["message"]
+    stack.turnkeep("providers", "remove", name)
+
+
+def test_a_user_with_an_encoded_name_is_erased(gateway):
+    gateway.headers["X-User-Id"] = "ada+1@example.com"
+    assert send(gateway, quote("张 三?"), "Hello")["session_id"] == "张 三?"
+
+    assert gateway.delete(f"/v1/users/{quote('ada+1@example.com')}").status_code == 204
+
+    assert gateway.get("/v1/sessions").json()["data"] == []

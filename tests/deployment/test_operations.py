@@ -1,0 +1,96 @@
+"""What an operator does with the deployed stack: `doctor`, logs, alarms and a restore."""
+
+import json
+
+import httpx2
+import pytest
+
+from tests.deployment.programs import eventually
+from tests.support.provider import Fail
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def doctor(stack, *, status):
+    """The checks that are not `ok`."""
+    printed = stack.turnkeep("doctor", "--url", stack.url, "--json", status=status)
+    findings = {finding["check"]: finding["status"] for finding in json.loads(printed)}
+    assert {"stack", "indexes", "bucket", "api", "worker", "provider", "backlog"} <= findings.keys()
+    return {check: found for check, found in findings.items() if found != "ok"}
+
+
+def log_lines(stack):
+    pages = stack.aws("logs").get_paginator("filter_log_events")
+    events = pages.paginate(logGroupName=stack.outputs["LogGroup"]).search("events[].message")
+    return [json.loads(line) for line in events if line.startswith("{")]
+
+
+def test_doctor_passes_a_sound_stack_and_names_what_breaks(stack, resources):
+    # ministack takes neither of these from a template.
+    dynamodb, declared = stack.aws("dynamodb"), resources["Table"]["Properties"]
+    for update, setting in (
+        (dynamodb.update_time_to_live, "TimeToLiveSpecification"),
+        (dynamodb.update_continuous_backups, "PointInTimeRecoverySpecification"),
+    ):
+        update(TableName=stack.outputs["TableName"], **{setting: declared[setting]})
+    assert doctor(stack, status=0) == {}
+
+    queue, worker = stack.outputs["DeadLetterQueueUrl"], stack.outputs["WorkerFunction"]
+    stack.aws("sqs").send_message(QueueUrl=queue, MessageBody="{}")
+    stack.aws("lambda").put_function_concurrency(
+        FunctionName=worker, ReservedConcurrentExecutions=0
+    )
+    try:
+        assert doctor(stack, status=1) == {"worker": "failed", "dead letters": "failed"}
+    finally:
+        stack.aws("lambda").delete_function_concurrency(FunctionName=worker)
+        stack.aws("sqs").purge_queue(QueueUrl=queue)
+
+
+def test_a_failed_turn_is_logged_without_its_text_and_counts_toward_its_alarm(
+    gateway, stack, stack_provider
+):
+    stack_provider.script(Fail(400, "Cannot answer: a private matter"))
+    response = gateway.post("/v1/sessions/failing/turns", json={"content": "a private matter"})
+
+    def its_lines():
+        request_id = response.headers["x-request-id"]
+        lines = {x["message"]: x for x in log_lines(stack) if x.get("request_id") == request_id}
+        return "request" in lines and lines
+
+    lines = eventually(its_lines)
+    turn = lines["turn"]
+    assert lines["request"]["turn_id"] == turn["turn_id"] == response.json()["error"]["turn_id"]
+    assert "private" not in json.dumps(log_lines(stack))
+
+    alarms = stack.aws("cloudwatch").describe_alarms(AlarmNamePrefix=stack.name)["MetricAlarms"]
+    (alarm,) = (alarm for alarm in alarms if alarm["MetricName"] == "TurnsFailed")
+    (emitted,) = turn["_aws"]["CloudWatchMetrics"]
+    (dimensions,) = emitted["Dimensions"]
+    assert emitted["Namespace"] == alarm["Namespace"]
+    assert [{"Name": name, "Value": turn[name]} for name in dimensions] == alarm["Dimensions"]
+    assert {"Name": "TurnsFailed", "Unit": "Count"} in emitted["Metrics"]
+    assert turn["TurnsFailed"] == [1]
+
+
+def test_a_stack_goes_on_from_a_restored_table(gateway, stack, deploy, stack_provider):
+    long = "".join(chr(0x4E00 + number * 7919 % 20_000) for number in range(12_000))
+    assert gateway.post("/v1/sessions/kept/turns", json={"content": long}).is_success
+    stack.aws("dynamodb").restore_table_to_point_in_time(
+        SourceTableName=stack.outputs["TableName"],
+        TargetTableName="restored",
+        UseLatestRestorableTime=True,
+    )
+    assert gateway.post("/v1/sessions/kept/turns", json={"content": "Too late"}).is_success
+
+    again = deploy("again", ExistingTable="restored", ExistingBucket=stack.outputs["BucketName"])
+    response = httpx2.post(
+        f"{again.url}/v1/sessions/kept/turns",
+        headers=gateway.headers,
+        json={"content": "Where were we?"},
+        timeout=60,
+    )
+
+    assert response.status_code == 200, response.text
+    assert stack_provider.last.texts[::2] == [long, "Where were we?"]
+    assert again.outputs["TableName"] == "restored"
