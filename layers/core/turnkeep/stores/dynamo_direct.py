@@ -31,7 +31,8 @@ _REFUSALS = frozenset(
 def call_directly(client: Any, method: str, request: Request) -> Any:
     """What `getattr(client, method)(**request)` would return or raise."""
     operation = client.meta.method_to_api_mapping[method]
-    with suppress(BotoCoreError, ValueError):
+    # Two of the client's parts are private, and a later botocore may move them.
+    with suppress(AttributeError, BotoCoreError, ValueError):
         if (reply := _try(client, operation, request)) is not None:
             return reply
     return getattr(client, method)(**request)
