@@ -43,6 +43,10 @@ class Console:
         self.box.fill(text)
         self.box.press("Enter")
 
+    def come_back(self):
+        """As from another window. A headless page never loses the focus by itself."""
+        self.page.evaluate("dispatchEvent(new Event('focus'))")
+
     def wait_until_idle(self):
         expect(self.page.locator("#rounds")).to_have_attribute("aria-busy", "false")
 
@@ -53,7 +57,7 @@ class Console:
 
 
 # Playwright runs an event loop in this thread, which other packages' tests must not find there.
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("The console's tests need `chromium` on the PATH.")
@@ -86,8 +90,11 @@ def server(start_server, refunds):
 def new_console(browser, server):
     made = []
 
-    def make(**device):
-        context = browser.new_context(**{"viewport": {"width": 1280, "height": 800}} | device)
+    def make(beside=None, **device):
+        """A tab in a new browser profile, or in that of the console `beside`."""
+        # With no graphics card, drawing an animation slows everything else.
+        device = {"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"} | device
+        context = beside.page.context if beside else browser.new_context(**device)
         made.append(Console(context.new_page(), server))
         return made[-1]
 

@@ -31,6 +31,14 @@ def test_a_session_with_an_odd_id_is_renamed_and_deleted(console, server, seed):
     assert server.client.get("/v1/sessions").json()["data"] == []
 
 
+def test_coming_back_lists_what_was_begun_elsewhere(console, seed):
+    seed("first", rounds=1)
+    expect(console.open().sessions).to_have_count(1)
+    seed("second", title="From the phone")
+    console.come_back()
+    expect(console.sessions).to_contain_text(["From the phone", "q1"])
+
+
 def test_each_session_keeps_its_draft(console, seed):
     seed(rounds=1)
     console.open().box.fill("For a new one")

@@ -121,53 +121,12 @@ def test_a_file_that_is_no_image_is_refused_by_name(console, attach):
     expect(console.box).to_have_value("Look")
 
 
-def test_regenerate_replaces_the_last_reply(console, server, seed):
-    seed(rounds=2)
-    console.open("s").button("Regenerate").click()
-    console.expect_chat(["q1", "q2"], ["a1", "OK"])
-    assert server.texts("s") == ["q1", "a1", "q2", "OK"]
-
-
-def test_a_failed_regenerate_puts_the_old_reply_back(console, server, seed):
-    seed(rounds=2)
-    server.provider.script(Fail(400, "No such model."))
-    console.open("s").button("Regenerate").click()
-    expect(console.alert).to_contain_text("No such model.")
-    console.expect_chat(["q1", "q2"], ["a1", "a2"])
-    assert server.texts("s") == ["q1", "a1", "q2", "a2"]
-
-
-def test_regenerate_spares_a_round_that_was_added_elsewhere(console, server, seed):
-    seed(rounds=1)
-    console.open("s")
-    server.send("s", "q2")
-    console.button("Regenerate").click()
-    expect(console.alert).to_contain_text("changed elsewhere")
-    console.expect_chat(["q1", "q2"], ["a1", "OK"])
-
-
-def test_an_edit_of_an_earlier_round_goes_to_a_fork(console, server, seed):
-    seed(rounds=3)
-    console.open("s").button("Edit").nth(1).click()
-    console.page.keyboard.type("!")
-    console.page.keyboard.press("Enter")
-    console.expect_chat(["q1", "q2!"], ["a1", "OK"])
-    expect(console.sessions).to_have_count(2)
-    assert len(server.texts("s")) == 6
-
-
-def test_an_edit_can_replace_what_follows(console, server, seed):
-    seed(rounds=3)
-    console.open("s").button("Edit").first.click()
-    console.page.get_by_label("Edited message").fill("new")
-    console.button("Replace, and drop 2 later rounds").click()
-    console.expect_chat(["new"], ["OK"])
-    assert server.texts("s") == ["new", "OK"]
-
-
-def test_a_fork_opens_and_back_returns_to_its_parent(console, seed):
-    seed(rounds=2)
-    console.open("s").button("Fork from here").first.click()
-    console.expect_chat(["q1"], ["a1"])
-    console.page.go_back()
-    console.expect_chat(["q1", "q2"], ["a1", "a2"])
+def test_a_double_click_on_send_does_not_stop_the_turn(console, provider, gateway):
+    provider.script(Say("one two", gate=(gate := Gate()), after=1))
+    console.open(url=gateway.url).box.fill("Count")
+    console.button("Send").click()
+    expect(console.replies).to_have_text(["one"])
+    console.button("Stop").dispatch_event("click", {"detail": 2})
+    gate.open()
+    console.expect_chat(["Count"], ["one two"])
+    assert not any(path.endswith("/cancel") for path in gateway.paths)

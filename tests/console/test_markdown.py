@@ -70,6 +70,13 @@ def test_a_reply_is_the_same_whether_it_streamed_or_was_stored(console, provider
     assert console.replies.evaluate_all(OUTLINE) == streamed
 
 
+def test_right_to_left_lists_quotes_and_tables_start_on_the_right(console, seed):
+    seed(messages=exchange("Go", "- שלום\n\n> שלום\n\n|שלום|\n|-|\n\n```\nשלום\n```\n\n- Hello"))
+    blocks = console.open("s").replies.locator("> *")
+    directions = blocks.evaluate_all("all => all.map(node => getComputedStyle(node).direction)")
+    assert directions == ["rtl", "rtl", "rtl", "ltr", "ltr"]
+
+
 def test_markup_stays_text_wherever_it_comes_from(console, provider, seed):
     markup = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
     seed(markup.replace("/", ""), title=markup, system=markup, tools=["echo"])

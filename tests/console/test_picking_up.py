@@ -41,6 +41,34 @@ def test_another_tab_follows_a_turn_and_shows_each_step_once(console, server, se
     console.expect_chat(["Count"], ["Looking", "one two"])
 
 
+def test_an_open_tab_follows_what_another_sends(console, new_console, seed, gate):
+    seed(rounds=1)
+    other = new_console(beside=console).open("s")
+    console.open("s").send("Count")
+    expect(other.replies).to_have_text(["a1", "one two"])
+    expect(other.questions).to_have_text(["q1", "Count"])
+    gate.open()
+    other.expect_chat(["q1", "Count"], ["a1", "one two three four"])
+    console.wait_until_idle()
+    console.button("Delete session").click()
+    console.button("Delete").click()
+    expect(other.alert).to_contain_text("no session")
+    expect(other.sessions).to_have_count(0)
+    other.expect_chat([], [])
+
+
+def test_a_session_that_could_not_be_read_is_not_shown_as_new(console, gateway, seed):
+    seed(rounds=1)
+    expect(console.open(url=gateway.url).sessions).to_have_count(1)
+    gateway.go_down()
+    console.sessions.click()
+    expect(console.page.get_by_role("heading", level=1)).to_have_text("Not opened")
+    expect(console.page.get_by_text("Start a conversation")).to_be_hidden()
+    gateway.is_down = False
+    console.button("Try again").click()
+    console.expect_chat(["q1"], ["a1"])
+
+
 def test_a_dropped_stream_goes_on_where_it_broke(console, provider, gateway, gate):
     console.open(url=gateway.url).send("Count")
     expect(console.replies).to_have_text(["one two"])

@@ -43,11 +43,14 @@ def test_a_token_chats_and_is_offered_only_what_it_may_do(console, server):
     expect(console.inspector).to_contain_text("In the windowRound 1")
 
 
-def test_a_token_with_manage_regenerates(console, server):
+def test_a_token_with_manage_regenerates_and_renames(console, server):
     server.provider.script("first", "second")
     console.open(key=server.new_token("ann", manage=True)).send("Hello")
     console.button("Regenerate").click()
     console.expect_chat(["Hello"], ["second"])
+    console.button("Rename session").click()
+    console.page.keyboard.type("Plans\n")
+    expect(console.sessions).to_contain_text(["Plans"])
 
 
 def test_a_revoked_key_leads_to_the_form_and_keeps_what_was_typed(console, server):

@@ -21,10 +21,12 @@ def test_each_approval_is_for_the_call_that_it_shows(console, provider, seed, re
     asks = console.page.get_by_role("group", name="refund needs approval")
     expect(asks).to_have_count(2)
     console.page.reload()
+    shown = console.inspector.locator(".shown .excerpt")
+    expect(shown).to_contain_text(["Waiting for its result"] * 2)
+    asks.get_by_label("Reason").first.fill("Too old")
     asks.filter(has_text=str(long_number)).get_by_role("button", name="Approve").click()
     expect(asks).to_have_count(1)
     console.wait_until_idle()
-    asks.get_by_label("Reason").fill("Too old")
     console.button("Deny").click()
     console.expect_chat(["Refund both"], ["One was refunded."])
     assert refunds == [long_number]
@@ -32,6 +34,13 @@ def test_each_approval_is_for_the_call_that_it_shows(console, provider, seed, re
     denied = console.page.locator(".call", has_text="Denied")
     denied.click()
     expect(denied.locator("pre").first).to_have_text('{ "order": 1 }')
+
+
+def test_arguments_cannot_reorder_what_is_to_be_approved(console, provider, seed):
+    seed(tools=[{"name": "echo", "approval": "user"}])
+    provider.script(call("echo", text="report\u202efdp.exe"))
+    console.open("s").send("Go")
+    expect(console.page.locator(".pending pre")).to_contain_text(r"report\u202efdp.exe")
 
 
 def test_a_client_tool_is_answered_by_hand(console, provider, seed):

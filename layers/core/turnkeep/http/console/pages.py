@@ -5,6 +5,7 @@ from importlib import resources
 from string import Template
 
 from turnkeep.errors import NotFound
+from turnkeep.http.console.joining import join_scripts, join_styles
 from turnkeep.http.request import Request
 from turnkeep.http.response import Response
 from turnkeep.http.routes import Routes
@@ -12,7 +13,7 @@ from turnkeep.rules.names import digest
 
 routes = Routes()
 
-_TYPES = {"css": "text/css; charset=utf-8", "js": "text/javascript; charset=utf-8"}
+_TYPES = {"console.css": "text/css; charset=utf-8", "console.js": "text/javascript; charset=utf-8"}
 
 _POLICY = (
     "default-src 'none'",
@@ -48,12 +49,11 @@ def page(request: Request) -> Response:
 
 @routes("GET", "/console/<version>/<name>", needs="nothing")
 def file(request: Request, version: str, name: str) -> Response:
-    """A script or a style sheet. Its URL changes with its content, so it is fetched once."""
-    content_type = _TYPES.get(name.rpartition(".")[2])
-    if version != _version() or name not in _files() or content_type is None:
+    """The script or the style sheet. Its URL changes with its content, so it is fetched once."""
+    if version != _version() or name not in _TYPES:
         raise NotFound("The console has no such file. If it was just upgraded, reload its page.")
     forever = {"Cache-Control": "public, max-age=31536000, immutable"}
-    return Response(_files()[name], 200, content_type, forever)
+    return Response(_files()[name], 200, _TYPES[name], forever)
 
 
 @cache
@@ -61,9 +61,14 @@ def _files() -> dict[str, str]:
     folder = resources.files("turnkeep.http.console") / "static"
     # A file manager may leave hidden files of its own in a checkout.
     own = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    return {entry.name: entry.read_text("utf-8") for entry in own}
+    sources = {entry.name: entry.read_text("utf-8") for entry in own}
+    return {
+        "index.html": sources["index.html"],
+        "console.js": join_scripts(sources),
+        "console.css": join_styles(sources),
+    }
 
 
 @cache
 def _version() -> str:
-    return digest(*(text for _, text in sorted(_files().items())))[:12]
+    return digest(*_files().values())[:12]

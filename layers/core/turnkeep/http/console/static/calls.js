@@ -2,8 +2,14 @@
 
 import { parseJson } from "./api.js";
 import { excerptOf, mediaRow, textOf } from "./content.js";
-import { button, disclosure, el, icon } from "./dom.js";
+import { button, disclosure, el, icon, onFirstClick } from "./dom.js";
 import { plainText } from "./text.js";
+
+// Text that these reorder would not read as what is being approved.
+const DIRECTION_CONTROLS = /[\u202a-\u202e\u2066-\u2069]/g;
+
+// What has been typed for each waiting call. The forms go while the answer to another is sent.
+const typed = new Map();
 
 /** A call, folded, with its `result` message if it has one. A user token is shown neither's content. */
 export function callNode(call, result, isRunning) {
@@ -34,17 +40,21 @@ export function pendingNode({ id, name, arguments: given, needs }, me, onAnswer)
   const field = isClient
     ? el("textarea", { "aria-label": "Result", placeholder: "The tool’s result", rows: 2 })
     : el("input", { "aria-label": "Reason", placeholder: "Reason (optional)", maxlength: 500 });
-  const verdict = (approve) => () =>
-    onAnswer({ id, approve, by: me.user, reason: field.value || undefined });
+  field.value = typed.get(id) ?? "";
+  field.addEventListener("input", () => typed.set(id, field.value));
+  const answer = (entry) => onFirstClick(() => onAnswer({ id, ...entry() }));
+  const result = answer(() => ({ content: field.value }));
+  const verdict = (approve) =>
+    answer(() => ({ approve, by: me.user, reason: field.value || undefined }));
   const buttons = isClient
-    ? [button("Send result", () => onAnswer({ id, content: field.value }), "button.primary")]
+    ? [button("Send result", result, "button.primary")]
     : [button("Deny", verdict(false)), button("Approve", verdict(true), "button.primary")];
   const title = isClient ? "needs a result" : "needs approval";
   const text = argumentsText(given);
   return el(
     "div.pending",
     { role: "group", "aria-label": `${name} ${title}` },
-    el("p", {}, icon("tool"), el("code", {}, name), ` ${title}`),
+    el("p", {}, icon("tool"), el("span", {}, el("code", {}, name), ` ${title}`)),
     text && plainText("pre", text),
     needs === "server" && me.by_token
       ? el("p.note", {}, "This application’s staff must answer it.")
@@ -67,7 +77,8 @@ function argumentsText(given) {
       null,
       2,
     );
-    return text === "{}" ? "" : text;
+    const escape = (control) => `\\u${control.charCodeAt(0).toString(16)}`;
+    return text === "{}" ? "" : text.replace(DIRECTION_CONTROLS, escape);
   } catch {
     // A model may write anything there.
     return given;

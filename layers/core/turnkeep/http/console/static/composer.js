@@ -1,7 +1,7 @@
 // The box that a message is written in. Each session keeps its own draft.
 
 import { contentOf, mediaNode, mediaOf, textOf } from "./content.js";
-import { byId, el, iconButton } from "./dom.js";
+import { byId, el, iconButton, onFirstClick } from "./dom.js";
 import { imagePart } from "./images.js";
 import { forget, recall, remember } from "./memory.js";
 import { showError } from "./notices.js";
@@ -21,7 +21,6 @@ export class Composer {
   #media = [];
   #attaching = Promise.resolve();
   #sessionId = null;
-  #drafts = new Map();
   #state = "idle";
 
   constructor({ onSend, onStop }) {
@@ -58,7 +57,7 @@ export class Composer {
       picker.value = "";
     });
     byId("attach").addEventListener("click", () => picker.click());
-    byId("stop").addEventListener("click", onStop);
+    byId("stop").addEventListener("click", onFirstClick(onStop));
     addEventListener("pagehide", () => recall("credentials") && this.#keepDraft());
     this.#hold(recall(this.#draftName) ?? "");
   }
@@ -67,7 +66,7 @@ export class Composer {
   switchTo(sessionId) {
     this.#keepDraft();
     this.#sessionId = sessionId;
-    this.#hold(this.#drafts.get(sessionId) ?? recall(this.#draftName) ?? "");
+    this.#hold(recall(this.#draftName) ?? "");
   }
 
   /** Hand back a message that was not sent, ahead of whatever has been typed since. */
@@ -120,7 +119,6 @@ export class Composer {
   }
 
   #keepDraft() {
-    this.#drafts.set(this.#sessionId, this.#content);
     if (this.#content) remember(this.#draftName, this.#content);
     else forget(this.#draftName);
   }

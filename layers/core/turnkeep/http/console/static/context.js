@@ -10,6 +10,9 @@ const AT_EACH_END = 4;
 const MORE = 200;
 const RECENTLY_LEFT_OUT = 3;
 
+// How the text begins that the model is given for a call with no result.
+const NO_RESULT = "No result was recorded for this call.";
+
 export function drawContextNote(text) {
   byId("context").replaceChildren(el("p.note", {}, text));
 }
@@ -25,7 +28,7 @@ export function drawContext(context, { session, history }) {
       {},
       tokenMeter(context),
       el("h3", {}, "In the window", el("span.note", {}, seen)),
-      messageList(context.messages),
+      messageList(context.messages, session.active_turn_id !== null),
       context.redacted && el("p.note", {}, "A user token is not shown prompts or tools."),
       tools.length > 0 &&
         el(
@@ -64,12 +67,15 @@ function tokenMeter({ tokens, max_context_tokens: most, model }) {
   ];
 }
 
-function messageList(messages) {
-  if (messages.length <= 2 * AT_EACH_END + 1) return el("ol.shown", {}, messages.map(messageRow));
+function messageList(messages, isTurnOpen) {
+  const lastStep = messages.findLastIndex((message) => message.role !== "tool");
+  const waiting = new Set(isTurnOpen ? messages.slice(lastStep + 1).filter(isStandIn) : []);
+  const row = (message) => (waiting.has(message) ? waitingRow() : messageRow(message));
+  if (messages.length <= 2 * AT_EACH_END + 1) return el("ol.shown", {}, messages.map(row));
   const hidden = messages.slice(AT_EACH_END, -AT_EACH_END);
   const label = () => `${count(hidden.length, "more message")}`;
   const unfold = () => {
-    const rows = hidden.splice(0, MORE).map(messageRow);
+    const rows = hidden.splice(0, MORE).map(row);
     gap.before(...rows);
     gap.firstChild.textContent = label();
     if (!hidden.length) gap.remove();
@@ -77,7 +83,19 @@ function messageList(messages) {
   };
   const gap = el("li", {}, button(label(), unfold, "button.quiet"));
   const [start, end] = [messages.slice(0, AT_EACH_END), messages.slice(-AT_EACH_END)];
-  return el("ol.shown", {}, start.map(messageRow), gap, end.map(messageRow));
+  return el("ol.shown", {}, start.map(row), gap, end.map(row));
+}
+
+const isStandIn = (message) => textOf(message.content).startsWith(NO_RESULT);
+
+function waitingRow() {
+  const summary = [el("span.role", {}, "tool"), el("span.excerpt", {}, "Waiting for its result")];
+  const why = "The call has not been answered yet. The model will see its result here.";
+  return el(
+    "li.waiting",
+    {},
+    disclosure("details", summary, () => el("p", {}, why)),
+  );
 }
 
 function messageRow({ role, content, tool_calls }) {

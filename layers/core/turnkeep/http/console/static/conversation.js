@@ -6,7 +6,9 @@ import { follow, isOutcomeUnknown } from "./follow.js";
 import { History } from "./history.js";
 import { LiveTurn } from "./live.js";
 import { forget, recall, remember } from "./memory.js";
-import { announce, clearError, showError } from "./notices.js";
+import { announceTurn, clearError, showError } from "./notices.js";
+import { discardSpare, makeSpare, restoreFromSpare } from "./spare.js";
+import { nudgeOtherTabs } from "./tabs.js";
 
 const WATCH_MS = 3000;
 
@@ -17,6 +19,8 @@ export class Conversation {
   live = null;
   /** The Turn that waits for answers. */
   waiting = null;
+  /** The copy that has what the last action set out to replace, if that did not go through. */
+  spare = null;
 
   #api;
   #view;
@@ -26,8 +30,8 @@ export class Conversation {
   #unsure = null;
 
   /**
-   * `view` has `draw`, `drawSoon`, `giveBack`, `begin` (a first message has made the session) and
-   * `settle` (the session has been read).
+   * `view` has `draw`, `drawSoon`, `giveBack`, `begin` (a first message has made the session),
+   * `settle` (the session has been read) and `unlist` (a session is gone).
    */
   constructor(api, me, id, view) {
     Object.assign(this, { me, id, history: new History(api, id) });
@@ -52,6 +56,15 @@ export class Conversation {
       },
       () => this.open(),
     );
+  }
+
+  /** Open the session again if it has changed elsewhere. */
+  async refresh() {
+    const seen = this.session;
+    if (!seen || this.#isWorking) return;
+    const now = await this.#api.get(this.#path()).catch((error) => (error.retryable ? seen : {}));
+    const isSame = now.updated_at === seen.updated_at && now.active_turn_id === seen.active_turn_id;
+    if (!isSame && seen === this.session) await this.open();
   }
 
   /** Stop listening. A running turn goes on without us. */
@@ -96,14 +109,14 @@ export class Conversation {
 
   /**
    * Send a round's messages again, in its place or in a fork, with `content` for that of `message`.
-   * Resolves to whether the send began.
+   * `seen` is the id of the last message when the user chose to. Resolves to whether the send began.
    */
-  async redo(round, { message, content, inFork } = {}) {
+  async redo(round, { message, content, inFork, seen = this.history.lastId } = {}) {
     let sent = null;
     await this.#work(async () => {
-      const old = await this.history.wholeRound(round);
+      const old = await this.history.fromRound(round);
       const messages = old
-        .filter((own) => own.role === "user")
+        .filter((own) => own.round === round && own.role === "user")
         .map((own) => ({ role: "user", content: own.id === message?.id ? content : own.content }));
       if (!messages.length) throw new Error("This round has no message of yours to send again.");
       const again = {
@@ -115,12 +128,8 @@ export class Conversation {
         remember(`outbox ${id}`, again);
         location.hash = linkTo(id);
       } else {
-        await this.#rewind(round - 1);
-        // Only an API key may put a model's words back.
-        sent = {
-          ...again,
-          replaces: this.me.by_token ? null : { round, messages: old, isEdit: Boolean(message) },
-        };
+        const spare = await this.#rewind(round - 1, seen);
+        sent = { ...again, replaces: { round, spare, isEdit: Boolean(message) } };
       }
     });
     if (sent) this.#work(() => this.#deliver(sent));
@@ -138,12 +147,13 @@ export class Conversation {
   /** Do one thing at a time, and show how it failed. */
   async #work(task, retry) {
     if (this.#isWorking) return;
-    this.#isWorking = true;
+    [this.#isWorking, this.spare] = [true, null];
     clearError();
     this.#view("draw");
     await task().catch((error) => this.#fail(error, error.retryable && retry));
     [this.#isWorking, this.live] = [false, null];
     this.#view("draw");
+    nudgeOtherTabs();
     if (this.waiting) this.#watch(this.waiting);
   }
 
@@ -165,8 +175,20 @@ export class Conversation {
   }
 
   async #read() {
-    [this.session] = await Promise.all([this.#api.get(this.#path()), this.history.readNewest()]);
+    try {
+      [this.session] = await Promise.all([this.#api.get(this.#path()), this.history.readNewest()]);
+    } catch (error) {
+      if (error.code === "not_found") this.#forgetSession();
+      throw error;
+    }
     this.live = this.waiting = null;
+    this.#view("settle");
+  }
+
+  #forgetSession() {
+    this.session = this.waiting = null;
+    this.history = new History(this.#api, this.id);
+    this.#view("unlist", this.id);
     this.#view("settle");
   }
 
@@ -199,6 +221,7 @@ export class Conversation {
     }
     this.#unsure = null;
     if (turn.round === null) await this.#takeBack(sent, input);
+    else if (sent.replaces) remember(`spare ${turn.id}`, sent.replaces.spare);
     forget(this.#outbox);
     // A turn that failed part way is taken up again by its key, and its tools are not run twice.
     const goOn = () =>
@@ -206,26 +229,35 @@ export class Conversation {
     await this.#finish(turn, turn.round !== null && goOn);
   }
 
-  /** Undo a send that stored nothing: the round that it replaced, and the text that was typed. */
+  /** Undo a send that stored nothing: the rounds that it replaced, and the text that was typed. */
   async #takeBack({ replaces }, input) {
-    const isRestored =
-      replaces && !this.#unsure && (await this.#restore(replaces).catch(() => false));
+    this.spare = replaces?.spare ?? null;
+    const mayRestore = replaces && !this.#unsure && !this.me.by_token;
+    const isRestored = mayRestore && (await this.#restore(replaces).catch(() => false));
     this.#closed.signal.throwIfAborted();
     forget(this.#outbox);
     if (isRestored && !replaces.isEdit) return;
     for (const message of input.toReversed()) this.#view("giveBack", message.content);
   }
 
-  async #restore({ round, messages }) {
-    if ((await this.#api.get(this.#path())).rounds !== round - 1) return false;
-    await this.#api.call("POST", this.#path("/messages"), { messages });
+  async #restore({ round, spare }) {
+    if (!(await restoreFromSpare(this.#api, spare, this.id, round))) return false;
+    await this.#discard(spare);
     await this.#read();
     return true;
   }
 
+  async #discard(spare) {
+    this.spare = null;
+    if (await discardSpare(this.#api, spare)) this.#view("unlist", spare.id);
+  }
+
   #hear(known, request, onStart) {
     const live = new LiveTurn(known, (name) => {
-      if (name === "turn.started") onStart?.(live);
+      if (name === "turn.started") {
+        onStart?.(live);
+        nudgeOtherTabs();
+      }
       this.#view("drawSoon");
     });
     [this.live, this.waiting] = [live, null];
@@ -237,12 +269,15 @@ export class Conversation {
     if (turn.error) this.#fail(new ApiError(turn.error), turn.error.retryable && retry);
     else if (turn.finish_reason === "length")
       this.#fail(new Error("The reply was cut off at the model’s limit."));
-    else announce(newsOf(turn));
+    else announceTurn(turn);
     try {
       await this.#read();
     } catch (error) {
       return this.#fail(error, () => this.open());
     }
+    const spare = recall(`spare ${turn.id}`);
+    if (spare && turn.status === "completed") await this.#discard(spare);
+    else if (spare) this.spare = spare;
     if (turn.status === "waiting" && this.session.active_turn_id === turn.id) this.waiting = turn;
     else if (this.session.active_turn_id !== turn.id) await this.#pickUp();
   }
@@ -251,22 +286,24 @@ export class Conversation {
     return (await this.#api.call("POST", this.#path("/fork"), { through_round: throughRound })).id;
   }
 
-  async #rewind(throughRound) {
-    const seen = this.history.messages.at(-1).id;
-    await this.#read();
-    if (this.history.messages.at(-1)?.id !== seen) {
-      throw new Error(
-        "This session has changed elsewhere, so nothing was replaced. It is now up to date.",
-      );
+  /** Drop the later rounds, and resolve to a copy of the session that still has them. */
+  async #rewind(throughRound, seen) {
+    const spare = await makeSpare(this.#api, this.session);
+    try {
+      await this.#read();
+      if (this.history.lastId !== seen) {
+        throw new Error(
+          "This session has changed elsewhere, so nothing was replaced. It is now up to date.",
+        );
+      }
+      await this.#api.call("POST", this.#path("/rewind"), { through_round: throughRound });
+    } catch (error) {
+      if (error.retryable && error.code !== "session_busy") this.spare = spare;
+      else await this.#discard(spare);
+      throw error;
     }
-    await this.#api.call("POST", this.#path("/rewind"), { through_round: throughRound });
     this.history.dropFrom(throughRound + 1);
     this.session.rounds = throughRound;
+    return spare;
   }
-}
-
-function newsOf({ status, pending, reply }) {
-  if (status === "waiting")
-    return `Waiting for your answer: ${pending.map((call) => call.name).join(", ")}.`;
-  return status === "cancelled" ? "Stopped." : `Assistant: ${(reply ?? "").slice(0, 2000)}`;
 }

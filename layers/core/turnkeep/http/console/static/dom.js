@@ -32,6 +32,11 @@ export function iconButton(name, label, onclick) {
   );
 }
 
+/** A listener that a double click calls once, even if its first half put this button in its way. */
+export function onFirstClick(listener) {
+  return (event) => event.detail > 1 || listener();
+}
+
 /** A `<details>` whose body is built when it is first opened. */
 export function disclosure(selector, summary, build) {
   const node = el(selector, {}, el("summary", {}, summary));

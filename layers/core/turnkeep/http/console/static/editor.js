@@ -6,22 +6,23 @@ import { button, el } from "./dom.js";
 import { count } from "./format.js";
 
 /**
- * Put a form in the place of `bubble`. `onSend(content, inFork)` resolves to whether it was sent.
+ * Cover a `message` node with a form. `onSend(content, inFork)` resolves to whether it was sent.
  * Where `laterRounds` would be lost, Enter sends in a fork.
  */
-export function openEditor(bubble, content, laterRounds, onSend) {
+export function openEditor(message, content, laterRounds, onSend) {
   const opener = document.activeElement;
   const close = () => {
     form.remove();
-    bubble.hidden = false;
     opener.focus();
   };
   const send = async (inFork) => {
     const edited = contentOf(box.value, mediaOf(content));
     if (!(box.value.trim() || mediaOf(content).length) || form.disabled) return;
     form.disabled = true;
-    if (await onSend(edited, inFork)) close();
+    const isSent = await onSend(edited, inFork);
     form.disabled = false;
+    if (isSent) close();
+    else box.focus();
   };
   const onkeydown = (event) => {
     if (event.key === "Escape" && !event.isComposing) close();
@@ -50,8 +51,7 @@ export function openEditor(bubble, content, laterRounds, onSend) {
     box,
     el("div.buttons", {}, button("Cancel", close), choices),
   );
-  bubble.hidden = true;
-  bubble.after(form);
+  message.append(form);
   box.focus();
   box.setSelectionRange(box.value.length, box.value.length);
 }

@@ -20,6 +20,10 @@ export class History {
     return this.#cursor !== null;
   }
 
+  get lastId() {
+    return this.messages.at(-1)?.id;
+  }
+
   /** Read the newest page. What was read before stays, if that page joins on to it. */
   async readNewest() {
     const page = await this.#page(NEWEST);
@@ -44,10 +48,10 @@ export class History {
     this.#cursor = page.next_cursor;
   }
 
-  /** All the messages of a round, part of which may be on a page not yet read. */
-  async wholeRound(round) {
-    while (this.hasOlder && this.messages[0].round >= round) await this.readOlder();
-    return this.messages.filter((message) => message.round === round);
+  /** All the messages from a round on, some of which may be on pages not yet read. */
+  async fromRound(round) {
+    while (this.hasOlder && (this.messages[0]?.round ?? round) >= round) await this.readOlder();
+    return this.messages.filter((message) => message.round >= round);
   }
 
   dropFrom(round) {

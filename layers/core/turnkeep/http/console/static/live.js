@@ -17,6 +17,9 @@ export class LiveTurn {
     if (name === "turn.started") {
       this.id = data.id;
       this.round = data.round ?? this.round;
+      // The event quotes only the start of the text, so it yields to this tab's own copy.
+      if (!this.input.length)
+        this.input = data.messages.map(({ role, content }) => ({ role, content: content || "…" }));
     } else if (name === "step.started") {
       // A step that starts again, after a crash, replaces what it had said.
       this.#steps.delete(data.step);

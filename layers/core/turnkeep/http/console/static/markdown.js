@@ -23,7 +23,8 @@ export function drawMarkdown(parent, text) {
   const lines = text.slice(0, limit).split(/\r\n?|[\n\u2028\u2029]/);
   const items = blocks(lines, 0).map(({ start, end, build }) => ({
     key: `${start} ${lines.slice(start, end).join("\n")}`,
-    build,
+    // Only outermost blocks, since `auto` passes over the text of a child that has its own.
+    build: () => Object.assign(build(), { dir: "auto" }),
   }));
   if (text.length > limit) {
     items.push({ key: text.length, build: () => plainText("p", text.slice(limit)) });
@@ -59,8 +60,7 @@ function blocks(lines, depth) {
       paragraph.end++;
     } else {
       const own = { start: at, end: at + 1, size: lines[at].length };
-      own.build = () =>
-        el("p", { dir: "auto" }, inline(lines.slice(own.start, own.end).join("\n").trim()));
+      own.build = () => el("p", {}, inline(lines.slice(own.start, own.end).join("\n").trim()));
       found.push((paragraph = own));
     }
     at = block?.end ?? at + 1;
@@ -116,7 +116,7 @@ function fence(lines, at) {
 function heading(lines, at) {
   const [, marks, text] = HEADING.exec(lines[at]) ?? [];
   // The page's own headings are the first two levels.
-  const build = () => el(`h${Math.min(marks.length + 2, 6)}`, { dir: "auto" }, inline(text));
+  const build = () => el(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text));
   return marks && { end: at + 1, build };
 }
 

@@ -3,8 +3,11 @@
 // Stages of one API share an origin, and must not be sent each other's keys.
 const PREFIX = `turnkeep ${location.pathname} `;
 
+// Images can outgrow the storage's quota. They are then kept only while the page is open.
+const tooLarge = new Map();
+
 export function recall(name) {
-  return JSON.parse(sessionStorage.getItem(PREFIX + name));
+  return tooLarge.get(name) ?? JSON.parse(sessionStorage.getItem(PREFIX + name));
 }
 
 export function remember(name, value) {
@@ -12,12 +15,13 @@ export function remember(name, value) {
   try {
     sessionStorage.setItem(PREFIX + name, JSON.stringify(value));
   } catch (error) {
-    // Images can outgrow the quota. They are then kept only while the page is open.
     if (error.name !== "QuotaExceededError") throw error;
+    tooLarge.set(name, value);
   }
 }
 
 export function forget(name) {
+  tooLarge.delete(name);
   sessionStorage.removeItem(PREFIX + name);
 }
 

@@ -24,6 +24,10 @@ export function drawRound(node, round, conversation) {
       return { key: message, build: () => plainText("p.note", textOf(message.content)) };
     return paired.has(message) ? [] : { key: message, build: () => callNode(null, message) };
   });
+  if (!messages.length) {
+    const build = () => el("p.note", {}, "A message that was sent elsewhere is being answered.");
+    items.push({ key: "elsewhere", build });
+  }
   for (const call of pending) {
     const build = () => pendingNode(call, conversation.me, (result) => conversation.answer(result));
     items.push({ key: call.id, build });
@@ -58,13 +62,12 @@ function pairResults(messages) {
 
 function userNode(message, round, conversation) {
   const text = textOf(message.content);
-  const edit = () =>
-    openEditor(
-      node,
-      message.content,
-      conversation.session.rounds - round.number,
-      (content, inFork) => conversation.redo(round.number, { message, content, inFork }),
-    );
+  const edit = () => {
+    const seen = conversation.history.lastId;
+    const send = (content, inFork) =>
+      conversation.redo(round.number, { message, content, inFork, seen });
+    openEditor(node, message.content, conversation.session.rounds - round.number, send);
+  };
   const node = el(
     "article.user",
     { "aria-label": "You" },
@@ -125,6 +128,7 @@ function footer({ number: round, messages, isLast }, conversation) {
     el(
       "span.note",
       {},
+      replies.length === 0 && "No reply · ",
       round > 0 && `Round ${number(round)} · `,
       el("time", { datetime: time }, when(time)),
     ),

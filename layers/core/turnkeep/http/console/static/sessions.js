@@ -9,11 +9,15 @@ import { showError } from "./notices.js";
 
 const PAGE = 30;
 
-export const titleOf = (session) => session.title || "Untitled";
+// The server's list may lag behind a write, so for this long what the tab itself saw counts.
+const LAG_MS = 5000;
+
+export const titleOf = (session) => session.title?.trim() || "Untitled";
 
 export class SessionList {
   #api;
   #sessions = new Map();
+  #seenAt = new Map();
   #cursor = null;
   #openId = null;
 
@@ -23,19 +27,25 @@ export class SessionList {
   }
 
   async readMore() {
-    try {
-      const page = await this.#api.get("sessions", { limit: PAGE, cursor: this.#cursor });
-      this.#cursor = page.next_cursor;
-      byId("more-sessions").hidden = !page.next_cursor;
-      this.put(...page.data.filter((session) => !this.#sessions.has(session.id)));
-    } catch (error) {
-      showError(error, () => this.readMore());
-    }
+    await this.#read(this.#cursor).catch((error) => showError(error, () => this.readMore()));
   }
 
-  /** Show sessions as they now are. The server's list may lag behind a write. */
-  put(...sessions) {
-    for (const session of sessions) this.#sessions.set(session.id, session);
+  /** Take in what has changed elsewhere. Nobody asked for it, so a failure is not shown. */
+  async refresh() {
+    await this.#read(null).catch(() => {});
+  }
+
+  /** Show a session as it now is. */
+  put(session) {
+    this.#sessions.set(session.id, session);
+    this.#seenAt.set(session.id, Date.now());
+    this.#draw();
+  }
+
+  /** Stop showing a session that is gone. */
+  drop(id) {
+    this.#sessions.delete(id);
+    this.#seenAt.set(id, Date.now());
     this.#draw();
   }
 
@@ -73,10 +83,31 @@ export class SessionList {
     );
     if (!(await ask({ title: "Delete session?", body, action: "Delete", isDestructive: true })))
       return false;
-    await this.#api.call("DELETE", sessionPath(session.id));
-    this.#sessions.delete(session.id);
-    this.#draw();
+    await this.#api.call("DELETE", sessionPath(session.id)).catch((error) => {
+      if (error.code !== "not_found") throw error;
+    });
+    this.drop(session.id);
     return true;
+  }
+
+  async #read(cursor) {
+    const page = await this.#api.get("sessions", { limit: PAGE, cursor });
+    const isStale = (id) => Date.now() - (this.#seenAt.get(id) ?? 0) > LAG_MS;
+    if (cursor === null) {
+      // The first page has every session that is newer than its last.
+      const oldest = page.next_cursor ? page.data.at(-1)?.updated_at : "";
+      for (const { id, updated_at } of this.#sessions.values())
+        if (updated_at > oldest && isStale(id)) this.#sessions.delete(id);
+    }
+    for (const session of page.data) {
+      const isNewer = session.updated_at > this.#sessions.get(session.id)?.updated_at;
+      if (isNewer || isStale(session.id)) this.#sessions.set(session.id, session);
+    }
+    if (cursor === this.#cursor) {
+      this.#cursor = page.next_cursor;
+      byId("more-sessions").hidden = !page.next_cursor;
+    }
+    this.#draw();
   }
 
   #draw() {
