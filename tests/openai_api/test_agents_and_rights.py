@@ -170,3 +170,38 @@ def test_a_token_answers_its_agents_client_tools(server, connect, provider, agen
     token.responses.create(input=[output_of(made, "Oslo")], **asked)
     items = list(token.conversations.items.list(asked["conversation"]))
     assert (said(items), items[1].output) == (["Oslo it is", "Where am I?"], "Oslo")
+
+
+def test_system_items_go_after_an_agents_prompt_and_not_in_its_place(client, provider, agent):
+    model = agent(system="Rule", context_window_size=1)
+    note, hi = {"role": "developer", "content": "Likes tea"}, {"role": "user", "content": "Hi"}
+    conversation = client.conversations.create(items=[note]).id
+    client.responses.create(model=model, conversation=conversation)
+    assert provider.last.texts == ["Rule\n\nLikes tea"]
+    first = made = client.responses.create(model=model, input=[note, hi])
+    for _ in range(3):
+        made = client.responses.create(model=model, input="On", previous_response_id=made.id)
+    assert provider.last.texts == ["Rule\n\nLikes tea", "On", "OK", "On"]
+    client.responses.create(model=model, input="Or", previous_response_id=first.id)
+    assert provider.last.texts == ["Rule\n\nLikes tea", "Hi", "OK", "Or"]
+
+
+def test_a_native_sessions_own_prompt_still_replaces_its_agents(server, client, provider, agent):
+    model = agent(system="Rule")
+    server.client.post("/v1/sessions", json={"id": "s", "agent": model, "system": "Own"})
+    first = client.responses.create(model=model, input="A", conversation="s")
+    for _ in ("append", "fork"):
+        client.responses.create(model=model, input="B", previous_response_id=first.id)
+        assert provider.last.texts == ["Own", "A", "OK", "B"]
+
+
+def test_an_output_for_a_waiting_native_turn_is_refused_and_not_lost(server, client, agent):
+    server.provider.script(call("get_place"))
+    model = agent(tools=[{"name": "get_place", "client": True}])
+    turn = server.send("s", "Where?", agent=model).json()
+    answer = [output_of(client.conversations.items.list("s").data[0], "Oslo")]
+    with pytest.raises(openai.ConflictError, match=f"{turn['id']}/resume"):
+        client.responses.create(model=model, conversation="s", input=answer)
+    with pytest.raises(openai.ConflictError, match="resume"):
+        client.conversations.items.create("s", items=answer)
+    assert server.client.get(f"/v1/sessions/s/turns/{turn['id']}").json()["status"] == "waiting"

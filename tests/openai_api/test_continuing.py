@@ -135,3 +135,14 @@ def test_a_turn_costs_the_same_after_a_thousand_rounds(start_server, by):
         return dict(store.calls), store.read_units, store.write_units
 
     assert cost(1000) == cost(10)
+
+
+def test_with_truncation_disabled_a_history_that_is_too_long_is_an_error(server, ask):
+    first = ask("word " * 400)
+    server.provider.context_limit = 300
+    for previous, more in ((first, {"truncation": "disabled"}), (None, {})):
+        with pytest.raises(openai.BadRequestError) as refused:
+            ask("B" if previous else "word " * 400, previous, **more)
+        assert refused.value.code == "context_length_exceeded"
+    assert ask("B", first).turnkeep["rounds_left_out"] == 1
+    assert len(server.client.get("/v1/sessions").json()["data"]) == 1

@@ -101,3 +101,9 @@ def test_a_key_makes_one_conversation_and_adds_items_once(client):
     for _ in range(2):
         client.conversations.items.create(conversation, items=[user("A")], extra_headers=key)
     assert said(client.conversations.items.list(conversation)) == ["A"]
+
+
+def test_a_messages_native_id_finds_its_item(server, client):
+    asked, answer = server.send("s", "A").json()["messages"]
+    assert said([client.conversations.items.retrieve(answer["id"], conversation_id="s")]) == ["OK"]
+    assert said(client.conversations.items.list("s", after=asked["id"], order="asc")) == ["OK"]

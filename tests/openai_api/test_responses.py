@@ -101,8 +101,8 @@ def test_function_calls_end_a_response_and_their_outputs_continue_it(client, pro
     question = [{"role": "user", "content": "Weather?"}]
     first = client.responses.create(input=question, **asked)
     kinds = [item.type for item in first.output]
-    assert kinds == ["reasoning", "message", "function_call", "function_call"]
-    outputs = [output_of(first.output[3], "warm"), output_of(first.output[2], "cold")]
+    assert kinds == ["reasoning", "message", "reasoning", "function_call", "function_call"]
+    outputs = [output_of(first.output[-1], "warm"), output_of(first.output[-2], "cold")]
     if by == "previous_response_id":
         asked[by] = first.id
     earlier = [*question, *first.output] if by == "replay" else []

@@ -1,9 +1,13 @@
+import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from tests.support.script import Fail, Gate, Say, call
+from tests.support.server import eventually
+from tests.support.stores import dump
 from turnkeep.accounts.limits import Limit
 
 
@@ -137,3 +141,22 @@ def test_x_should_retry_says_whether_a_retry_can_succeed(server, provider):
     assert advice(conversation="none") == (404, "false")
     server.deployment.meter.limits.set_tenant("default", Limit(tokens_per_day=0))
     assert advice() == (429, "false")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_retry_after_a_cut_connection_gets_the_first_reply(
+    server, client, provider, asked, stream
+):
+    gate, body = Gate(), json.dumps(asked | {"stream": stream})
+    provider.script(Say("Once", gate=gate))
+    with socket.create_connection(("127.0.0.1", server.local.port), timeout=10) as line:
+        headers = as_try(0) | {"authorization": f"Bearer {server.key}", "content-length": len(body)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        line.sendall(f"POST /v1/responses HTTP/1.1\r\nhost: x\r\n{head}\r\n{body}".encode())
+        gate.wait_for_arrival()
+    gate.open()
+    eventually(lambda: "'lost'" in str(dump(server.store)))
+    retry = client.responses.create(**asked, stream=stream, extra_headers=as_try(1))
+    assert (list(retry)[-1].response if stream else retry).output_text == "Once"
+    assert len(provider.requests) == 1
+    assert client.responses.create(**asked).output_text == "OK"

@@ -68,13 +68,13 @@ def test_a_stream_that_is_left_runs_on_and_resumes_after_any_event(client, provi
 
 
 def test_a_response_that_was_not_streamed_can_be_read_as_a_stream(client, provider):
-    provider.script(Say("Looking", calls=[call("get_weather")]))
+    provider.script(Say("Looking", calls=[call("get_weather")], reasoning="Hmm."))
     made = client.responses.create(model="m", input="Hi", tools=[WEATHER])
     with client.responses.stream(response_id=made.id) as stream:
-        assert text_of(stream) == "Looking"
-        assert [item.id for item in stream.get_final_response().output] == [
-            item.id for item in made.output
-        ]
+        events = list(stream)
+    assert text_of(events) == "Looking"
+    added = [event.item.id for event in events if event.type == "response.output_item.added"]
+    assert added == [item.id for item in made.output]
 
 
 def test_after_its_events_expire_a_stream_resumes_with_the_whole_response(server, provider, clock):

@@ -4,17 +4,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from turnkeep.accounts.caller import Caller
 from turnkeep.core.continuing import unmatched_result
+from turnkeep.core.head import Head
 from turnkeep.core.plan import Plan
 from turnkeep.core.records import TurnRequest
 from turnkeep.core.window import Window
-from turnkeep.errors import Forbidden, InvalidRequest
+from turnkeep.errors import Conflict, Forbidden, InvalidRequest
+from turnkeep.http.openai_api import names, repeats
 from turnkeep.http.openai_api.inputs import to_messages, unsupported
+from turnkeep.http.openai_api.references import resolved
 from turnkeep.http.request import Request
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import check_size
 from turnkeep.rules.messages import is_blank
+from turnkeep.rules.names import Address
 from turnkeep.rules.schema import Schema
 from turnkeep.rules.settings import ToolName
 
@@ -24,18 +27,16 @@ _REFUSED = {
     "prompt": "Keep the prompt in an agent, and name that as `model`.",
     "max_tool_calls": "Set `max_steps` on an agent.",
     "top_logprobs": _NO_LOGPROBS,
-    **dict.fromkeys(
-        ("moderation", "access_programs", "background_options", "image", "personality"),
-        "Leave it out.",
-    ),
-    **dict.fromkeys(("prompt_cache_options", "storage_routing"), "Leave it out."),
+    **dict.fromkeys(("moderation", "access_programs", "background_options"), "Leave it out."),
+    **dict.fromkeys(("image", "personality", "prompt_cache_options"), "Leave it out."),
+    "storage_routing": "Leave it out.",
 }
 _OPTIONS = {
     *("tool_choice", "parallel_tool_calls", "text", "reasoning", "max_output_tokens"),
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "user"),
 }
-_REPEATED = {"instructions", "metadata", "previous_response_id", "truncation", "store"}
+_ECHOED = {"instructions", "tools", "metadata", "previous_response_id", "truncation", "store"}
 _FOR_TOKENS = {
     *("model", "input", "conversation", "previous_response_id", "include"),
     *("store", "stream", "stream_options", "background"),
@@ -124,10 +125,10 @@ class Asking(Schema):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     background: bool | None = None
-    include: list[str] | None = None
+    include: list[str] | None = Field(None, fail_fast=True)
     metadata: dict[str, str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=limits.TOOLS)] | None = None
+    tools: list[FunctionTool] | None = Field(None, max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     text: Text | None = None
@@ -172,15 +173,15 @@ class Asking(Schema):
     def agent(self, request: Request) -> str | None:
         """The agent that `model` names, if it names one."""
         caller, model = request.caller, self.model
-        if model and caller.by_token:
-            if not caller.may_use(model) or not request.deployment.agents.exists(
-                caller.tenant, model
-            ):
-                raise Forbidden("A user token's `model` must be one of its agents.", param="model")
+        if not model:
+            return None
+        if caller.may_use(model) and request.deployment.agents.exists(caller.tenant, model):
             return model
-        return model if model and request.deployment.agents.exists(caller.tenant, model) else None
+        if caller.by_token:
+            raise Forbidden("A user token's `model` must be one of its agents.", param="model")
+        return None
 
-    def to_turn(self, caller: Caller, agent: str | None) -> TurnRequest:
+    def to_turn(self, request: Request, address: Address, agent: str | None) -> TurnRequest:
         """The turn. Its label holds what a response repeats of its request."""
         given = self.model_dump(exclude={"input", "tools"}, exclude_none=True, by_alias=True)
         if self.tools:
@@ -188,19 +189,22 @@ class Asking(Schema):
         given = {name: value for name, value in given.items() if value not in ({}, [], "")}
         if isinstance(choice := self.tool_choice, dict) and choice.get("type") == "allowed_tools":
             given["tool_choice"] = {"mode": "auto"} | choice
-        messages = to_messages([] if self.input is None else self.input, "input")
-        if caller.by_token:
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else None
+        messages = to_messages(items or resolved(request, list(self.input or ()), "input"), "input")
+        if request.caller.by_token:
             _check_token(given, messages)
         if messages and all(is_blank(m) and m["role"] != "tool" for m in messages):
             raise InvalidRequest("`input` is empty. Give some text or a file.", param="input")
         options = {name: given[name] for name in given.keys() & _OPTIONS}
-        label = options | {name: given[name] for name in given.keys() & {*_REPEATED, "tools"}}
+        label = options | {name: given[name] for name in given.keys() & _ECHOED}
         named = {"agent": agent} if agent else {"model": self.model}
         flags = {"background": self.background, "conversation": self.conversation is not None}
         label |= {name: value for name, value in (named | flags).items() if value}
+        if "reasoning.encrypted_content" in (self.include or ()):
+            label["encrypted"] = "late" if self.stream or self.background else "early"
         if self.metadata:
             check_size(self.metadata, limits.METADATA_BYTES, "metadata")
-        for name in label.keys() & {"instructions", "tools", "text"}:
+        for name in label.keys() & repeats.LONG:
             check_size(label[name], limits.SETTINGS_BYTES, name)
         additions: dict[str, Any] = {"system": self.instructions} if self.instructions else {}
         if self.tools:
@@ -215,12 +219,17 @@ class Asking(Schema):
             options=options,
             calls="leave",
             label=label,
+            whole_history=self.truncation == "disabled",
+            # There, `system` came from items, which were never meant to replace an agent's prompt.
+            stacks_prompts=names.is_made(address, names.CONVERSATION, names.THREAD),
         )
 
     def check(self, request: Request, turn: TurnRequest, window: Window, plan: Plan) -> None:
         """Refuse what, with this history and these settings, would never reach the model."""
-        if not turn.messages and not window.head.count:
+        if not (turn.messages or window.head.count or plan.settings.system):
             raise InvalidRequest("There is nothing to answer. Give `input`.", param="input")
+        if any(message["role"] == "tool" for message in turn.messages):
+            check_not_waiting(window.head)
         if (call_id := unmatched_result(request.backend, window, turn.messages)) is not None:
             raise InvalidRequest(
                 f"No function call is waiting for an output with the `call_id` `{call_id[:100]}`.",
@@ -239,6 +248,15 @@ class Asking(Schema):
                     '"name"}.',
                     param="tool_choice",
                 )
+
+
+def check_not_waiting(head: Head) -> None:
+    """New input ends a waiting turn and answers its calls as not run, so outputs would be lost."""
+    if head.waiting:
+        raise Conflict(
+            "These calls belong to a turn that is waiting. Give their outputs to "
+            f"POST /v1/sessions/{head.address.id}/turns/{head.open}/resume."
+        )
 
 
 def _check_token(given: dict[str, Any], messages: list[dict[str, Any]]) -> None:

@@ -10,6 +10,7 @@ from turnkeep.core.head import SECOND, read_head
 from turnkeep.core.sessions import Session
 from turnkeep.errors import Conflict, Forbidden
 from turnkeep.http.openai_api import names
+from turnkeep.http.openai_api.asking import check_not_waiting
 from turnkeep.http.openai_api.inputs import to_messages
 from turnkeep.http.openai_api.items import Item, history_items
 from turnkeep.http.openai_api.paging import (
@@ -20,6 +21,7 @@ from turnkeep.http.openai_api.paging import (
     page_of,
     stored_items,
 )
+from turnkeep.http.openai_api.references import resolved
 from turnkeep.http.openai_api.table import routes
 from turnkeep.http.request import Request
 from turnkeep.http.view import view_of
@@ -64,7 +66,7 @@ def create_conversation(request: Request, body: NewConversation) -> dict[str, An
             address,
             agent=next(iter(caller.agents or ()), DEFAULT),
             metadata=body.metadata,
-            messages=to_messages(body.items or [], "items"),
+            messages=to_messages(resolved(request, body.items or [], "items"), "items"),
         )
     except Conflict as conflict:
         if conflict.param != "id":
@@ -101,11 +103,13 @@ def create_items(
 ) -> dict[str, Any]:
     """Add items with no model call."""
     address, key = request.address(conversation_id), request.header("Idempotency-Key")
-    if not (messages := to_messages(body.items, "items")):
+    if not (messages := to_messages(resolved(request, body.items, "items"), "items")):
         read_head(request.backend, address)
         return item_list([])
-    entries = history.append(request.backend, address, messages, key)
-    return item_list([item for entry in entries for item in history_items(entry.to_dict())])
+    if any(message["role"] == "tool" for message in messages):
+        check_not_waiting(read_head(request.backend, address))
+    added = history.append(request.backend, address, messages, key)
+    return item_list([item for entry in added for item in history_items(address, entry.to_dict())])
 
 
 @routes("GET", f"{_ONE}/items")
@@ -141,6 +145,7 @@ def delete_item(request: Request, conversation_id: str, item_id: str) -> dict[st
 def _find(request: Request, conversation_id: str, item_id: str) -> tuple[Entry, list[Item], int]:
     """The message that holds an item, all of its items, and which of them it is."""
     head = read_head(request.backend, request.address(conversation_id))
+    item_id = names.as_item_id(head.address, item_id)
     position = names.position_of(item_id)
     for entry, items in stored_items(request, head, position, position):
         if item_id in (item_ids := [item["id"] for item in items]):

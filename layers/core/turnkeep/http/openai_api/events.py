@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from turnkeep.core.events import Event
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.items import Item, message_item, reasoning_item, text_part
+from turnkeep.rules.names import Address
 
 Told: TypeAlias = dict[str, Any]
 Events: TypeAlias = Iterator[Told]
@@ -30,7 +31,8 @@ class _Open:
 class Narrator:
     """Tells one response: `begin`, then `take` for each of the turn's events, then `end`."""
 
-    def __init__(self, opening: dict[str, Any], *, with_reasoning: bool) -> None:
+    def __init__(self, address: Address, opening: dict[str, Any], *, with_reasoning: bool) -> None:
+        self._address = address
         self._opening = opening
         self._with_reasoning = with_reasoning
         self._is_running = False
@@ -51,11 +53,12 @@ class Narrator:
             yield from self._close_all(is_whole=event.data["step"] > self._step)
             self._step, self._message_id = event.data["step"], event.data.get("message_id") or ""
         elif event.name == "text.delta" and self._message_id:
-            if self._message_id not in self._announced:
+            item_id = names.item_id("msg", self._address, self._message_id)
+            if item_id not in self._announced:
                 yield from self._close_all(is_whole=True)
-            yield from self._write("message", self._message_id, event.data["text"])
+            yield from self._write("message", item_id, event.data["text"])
         elif event.name == "reasoning.delta" and self._message_id and self._with_reasoning:
-            item_id = names.item_id("rs", self._message_id)
+            item_id = names.item_id("rs", self._address, self._message_id)
             yield from self._write("reasoning", item_id, event.data["text"])
 
     def end(self, response: dict[str, Any]) -> Events:

@@ -3,42 +3,48 @@
 from typing import Any
 
 from turnkeep.errors import InvalidRequest
+from turnkeep.http.openai_api.reasoning import Sealed
 from turnkeep.rules.messages import SYSTEM_ROLES, Message
 
 _ROLES = ("user", "assistant", *SYSTEM_ROLES)
 
 
-def to_messages(items: str | list[Any], param: str) -> list[Message]:
-    """A step's text and its function calls are separate items, and one message."""
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
+def to_messages(items: list[Any], param: str) -> list[Message]:
+    """A step's reasoning, its text and its function calls are separate items, and one message."""
     messages: list[Message] = []
+    # Reasoning that waits for the first other item of its step.
+    thought: Message = {}
     for index, item in enumerate(items):
         where = f"{param}[{index}]"
         if not isinstance(item, dict):
             raise _invalid(where, "must be an object")
-        is_reference = "id" in item and "role" not in item
-        match item.get("type") or ("item_reference" if is_reference else "message"):
+        is_in_step = bool(messages) and messages[-1]["role"] == "assistant" and not thought
+        match item.get("type") or "message":
             case "message":
-                messages.append(_message(item, where))
+                message = _message(item, where)
+                messages.append(message | thought if message["role"] == "assistant" else message)
             case "function_call":
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": None})
+                if not is_in_step:
+                    messages.append({"role": "assistant", "content": None} | thought)
                 messages[-1].setdefault("tool_calls", []).append(_call(item, where))
             case "function_call_output":
                 output = _content(item.get("output"), f"{where}.output", takes_media=False)
                 call_id = _text(item, "call_id", where)
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
             case "reasoning":
-                # Ours are summaries for people to read. Clients send them back all the same.
+                # With no `encrypted_content`, it is a summary for people to read.
                 if item.get("encrypted_content"):
-                    raise unsupported(f"{where}.encrypted_content", "Leave the item out.")
+                    text = _text(item, "encrypted_content", where)
+                    native, is_late = Sealed.from_text(text, f"{where}.encrypted_content")
+                    (messages[-1] if is_late and is_in_step else thought)["native"] = native
+                continue
             case kind:
                 raise InvalidRequest(
                     f"Items of the type `{str(kind)[:60]}` are not supported. Send `message`, "
-                    "`function_call` or `function_call_output` items.",
+                    "`function_call`, `function_call_output` or `reasoning` items.",
                     param=f"{where}.type",
                 )
+        thought = {}
     return messages
 
 
@@ -51,6 +57,10 @@ def _message(item: dict[str, Any], where: str) -> Message:
         raise _invalid(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
     content = _content(item.get("content"), f"{where}.content", takes_media=role == "user")
     message: Message = {"role": role, "content": content}
+    if role == "assistant" and isinstance(content, list):
+        refusal = "".join(part.get("refusal", "") for part in content)
+        texts = [part for part in content if part["type"] == "text"]
+        message |= {"content": texts or None, "refusal": refusal} if refusal else {}
     if (phase := item.get("phase")) not in (None, "commentary", "final_answer"):
         raise _invalid(f"{where}.phase", "must be `commentary` or `final_answer`")
     return message | {"phase": phase} if phase and role == "assistant" else message

@@ -1,29 +1,34 @@
 """Stored messages, as items. One message can be several: its reasoning, its text and its calls."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from turnkeep.core.entries import Entry
 from turnkeep.core.state import TurnState, open_calls
 from turnkeep.http.openai_api import names
+from turnkeep.http.openai_api.reasoning import Sealed, has_reasoning, thought_in
 from turnkeep.rules.messages import Message, text_of
+from turnkeep.rules.names import Address
 
 Item: TypeAlias = dict[str, Any]
 
 _PHASES = ("commentary", "final_answer")
 
 
-def history_items(message: Message, native: Mapping[str, Any] | None = None) -> list[Item]:
-    """The items of a Message of the HTTP API."""
-    calls = [_call_item(message, call) for call in message.get("tool_calls") or ()]
-    if message["role"] == "tool":
-        output = {"call_id": message.get("tool_call_id"), "output": text_of(message)}
-        head = {"type": "function_call_output", "id": names.item_id("fco", message["id"])}
-        return [head | output | {"status": "completed"} | _redaction(message)]
-    if message["role"] != "assistant":
-        head = {"type": "message", "id": message["id"], "role": message["role"]}
-        return [head | {"status": "completed", "content": _input_parts(message)}]
-    return [*_said(message, native), *calls]
+def history_items(
+    address: Address, message: Message, native: Mapping[str, Any] | None = None
+) -> list[Item]:
+    """The items of a Message of the HTTP API, without its reasoning."""
+    own_id, role = message["id"], message["role"]
+    if role == "assistant":
+        calls = [_call_item(address, own_id, call) for call in message.get("tool_calls") or ()]
+        return [*_said(address, message, native), *calls]
+    if role == "tool":
+        item = {"type": "function_call_output", "id": names.item_id("fco", address, own_id)}
+        item |= {"call_id": message.get("tool_call_id") or "", "output": text_of(message)}
+        return [item | {"status": "completed"} | _redaction(message)]
+    item = {"type": "message", "id": names.item_id("msg", address, own_id), "role": role}
+    return [item | {"status": "completed", "content": _input_parts(message)}]
 
 
 def output_items(state: TurnState, *, with_reasoning: bool) -> list[Item]:
@@ -31,25 +36,44 @@ def output_items(state: TurnState, *, with_reasoning: bool) -> list[Item]:
 
     A call that ran here is left out, since a client runs every function call that it is shown.
     """
-    items: list[Item] = []
+    address, record = state.address, state.record
     steps = [entry for entry in state.entries if entry.role == "assistant" and entry.step]
+    calls = [
+        _call_item(address, steps[-1].id, steps[-1].message["tool_calls"][call.index - 1])
+        for call in open_calls(state.entries)
+        if record.status == "completed" or record.pending.get(call.id) == "client"
+    ]
+    asked = record.label.get("encrypted")
+    items: list[Item] = []
     for entry in steps:
-        if with_reasoning and (thought := "\n\n".join(filter(None, _thoughts(entry)))):
-            items.append(reasoning_item(names.item_id("rs", entry.id), thought))
-        items += _said(entry.message | {"id": entry.id}, entry.native)
-    record = state.record
-    for call in open_calls(state.entries):
-        if record.status == "completed" or record.pending.get(call.id) == "client":
-            made = steps[-1].message["tool_calls"][call.index - 1]
-            items.append(_call_item({"id": steps[-1].id}, made))
-    return items
+        said = _said(address, entry.message | {"id": entry.id}, entry.native)
+        early, late = reasoning_items(address, entry) if with_reasoning else ({}, {})
+        # Providers need reasoning back with the results of its calls, and rarely otherwise.
+        is_sealed = entry is steps[-1] and "encrypted_content" in early and (calls or asked)
+        if is_sealed and (not said or asked == "early"):
+            items += [early, *said]
+            continue
+        # A stream sends the text before the reasoning is whole, and items must not overlap.
+        early.pop("encrypted_content", None)
+        items += [early, *said] if early.get("summary") else said
+        items += [late] if is_sealed else []
+    return items + calls
+
+
+def reasoning_items(address: Address, entry: Entry) -> list[Item]:
+    """A step's reasoning in two forms: to stand before its text, and to stand after."""
+    native = entry.native or {}
+    early = reasoning_item(names.item_id("rs", address, entry.id), thought_in(native))
+    late = reasoning_item(names.item_id("rs_x", address, entry.id), "")
+    if has_reasoning(native):
+        early["encrypted_content"] = Sealed(native, is_late=False).to_text()
+        late["encrypted_content"] = Sealed(native, is_late=True).to_text()
+    return [early, late]
 
 
 def message_item(item_id: str, content: list[Item], status: str = "completed") -> Item:
-    return {"type": "message", "id": item_id, "role": "assistant"} | {
-        "status": status,
-        "content": content,
-    }
+    item = {"type": "message", "id": item_id, "role": "assistant"}
+    return item | {"status": status, "content": content}
 
 
 def text_part(text: str) -> Item:
@@ -57,25 +81,26 @@ def text_part(text: str) -> Item:
 
 
 def reasoning_item(item_id: str, text: str) -> Item:
-    return {"type": "reasoning", "id": item_id, "summary": [{"type": "summary_text", "text": text}]}
+    summary = [{"type": "summary_text", "text": text}] if text else []
+    return {"type": "reasoning", "id": item_id, "summary": summary}
 
 
-def _said(message: Message, native: Mapping[str, Any] | None) -> list[Item]:
+def _said(address: Address, message: Message, native: Mapping[str, Any] | None) -> list[Item]:
     text, refusal = text_of(message), message.get("refusal")
     if not (text or refusal) and message.get("tool_calls"):
         return []
     content = [text_part(text)] if text or not refusal else []
     content += [{"type": "refusal", "refusal": refusal}] if refusal else []
-    item = message_item(message["id"], content)
+    item = message_item(names.item_id("msg", address, message["id"]), content)
     sources = (message, *(native or {}).get("items", ()))
     phases = [source["phase"] for source in sources if source.get("phase") in _PHASES]
     return [item | {"phase": phases[-1]} if phases else item]
 
 
-def _call_item(message: Message, call: Mapping[str, Any]) -> Item:
+def _call_item(address: Address, message_id: str, call: Mapping[str, Any]) -> Item:
     return {
         "type": "function_call",
-        "id": names.call_item_id(message["id"], call),
+        "id": names.call_item_id(address, message_id, call),
         "call_id": call.get("id") or "",
         "name": call["function"]["name"],
         "arguments": call["function"].get("arguments", ""),
@@ -106,13 +131,3 @@ def _input_part(part: Mapping[str, Any]) -> Item:
         data = f"data:audio/{value['format']};base64,{value['data']}"
         return {"type": "input_file", "file_data": data, "filename": f"audio.{value['format']}"}
     return {"type": "input_text", "text": value}
-
-
-def _thoughts(entry: Entry) -> Iterator[str | None]:
-    """The readable part of a step's reasoning, wherever its provider put it."""
-    native = entry.native or {}
-    yield native.get("reasoning_content")
-    for detail in native.get("reasoning_details", ()):
-        yield detail.get("text") or detail.get("summary")
-    for slot in native.get("items", ()):
-        yield from (part.get("text") for part in slot.get("summary") or slot.get("content") or ())

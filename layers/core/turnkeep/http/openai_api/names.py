@@ -1,6 +1,7 @@
 """Ids of responses and items. Each says where its object is, so none needs an index."""
 
 import base64
+import contextlib
 import re
 import secrets
 import zlib
@@ -16,9 +17,11 @@ from turnkeep.rules.names import Address, digest
 CONVERSATION = "conv_"
 # A session that holds responses which are in no conversation.
 THREAD = "thread_"
+# The same, when it began as a copy of a session that this door did not make.
+FORK = "fork_"
 
 _RESPONSE = re.compile(r"resp_(\d+_[0-9a-f]+)_([\w-]+)", re.ASCII)
-_ITEM = re.compile(r"(?:msg|fc|fco)_(\d+_[0-9a-f]+)(?:_[0-9a-f]+)?", re.ASCII)
+_ITEM = re.compile(r"(?:msg|fco|rs|rs_x|fc_[0-9a-f]{8})_(\d+_[0-9a-f]+)(?:_([\w-]+))?", re.ASCII)
 
 
 def session_id(prefix: str, key: str | None = None) -> str:
@@ -27,23 +30,20 @@ def session_id(prefix: str, key: str | None = None) -> str:
     return prefix + made
 
 
-def is_thread(address: Address) -> bool:
-    return re.fullmatch(f"{THREAD}[0-9a-f]{{30}}", address.id) is not None
+def is_made(address: Address, *prefixes: str) -> bool:
+    """Whether `session_id` made its id, with one of these prefixes."""
+    return address.id[:-30] in prefixes and bool(re.fullmatch("[0-9a-f]{30}", address.id[-30:]))
 
 
 def response_id(address: Address, turn_id: str) -> str:
-    session = base64.urlsafe_b64encode(address.id.encode()).decode().rstrip("=")
-    return f"resp_{turn_id.removeprefix('turn_')}_{session}"
+    return f"resp_{turn_id.removeprefix('turn_')}_{_encoded(address)}"
 
 
 def locate_response(request: Request, text: str) -> tuple[Address, str]:
-    """A response's session and turn. The id names no owner, so it reaches only the caller's."""
-    try:
-        if match := _RESPONSE.fullmatch(text):
-            session = base64.urlsafe_b64decode(match[2] + "==").decode()
-            return request.address(session), f"turn_{match[1]}"
-    except ValueError:
-        pass
+    """A response's session and turn."""
+    match = _RESPONSE.fullmatch(text)
+    if match and (address := _decoded(request, match[2])):
+        return address, f"turn_{match[1]}"
     raise no_response(text)
 
 
@@ -51,14 +51,19 @@ def no_response(text: str) -> NotFound:
     return NotFound(f"There is no response `{text[:200]}`.")
 
 
-def item_id(prefix: str, message_id: str) -> str:
-    return prefix + message_id.removeprefix("msg")
+def item_id(prefix: str, address: Address, message_id: str) -> str:
+    return f"{prefix}{message_id.removeprefix('msg')}_{_encoded(address)}"
 
 
-def call_item_id(message_id: str, call: Mapping[str, Any]) -> str:
+def call_item_id(address: Address, message_id: str, call: Mapping[str, Any]) -> str:
     """It does not count the call's place, which changes when an earlier call is deleted."""
     mark = zlib.crc32(to_json([call.get("id"), call["function"]["name"]]).encode())
-    return f"{item_id('fc', message_id)}_{mark:08x}"
+    return item_id(f"fc_{mark:08x}", address, message_id)
+
+
+def as_item_id(address: Address, text: str) -> str:
+    """A message's own id, as the other routes show it, stands for its item."""
+    return item_id("msg", address, text) if ids.split_id("msg", text) else text
 
 
 def position_of(text: str) -> int:
@@ -69,5 +74,24 @@ def position_of(text: str) -> int:
     raise no_item(text)
 
 
+def locate_item(request: Request, text: str) -> tuple[Address, int]:
+    """An item's session, and the position of its message."""
+    match = _ITEM.fullmatch(text)
+    if match and match[2] and (address := _decoded(request, match[2])):
+        return address, position_of(text)
+    raise no_item(text)
+
+
 def no_item(text: str) -> NotFound:
     return NotFound(f"There is no item `{text[:200]}`.")
+
+
+def _encoded(address: Address) -> str:
+    return base64.urlsafe_b64encode(address.id.encode()).decode().rstrip("=")
+
+
+def _decoded(request: Request, text: str) -> Address | None:
+    """An id names no owner, so it reaches only the caller's sessions."""
+    with contextlib.suppress(ValueError):
+        return request.address(base64.urlsafe_b64decode(text + "==").decode())
+    return None

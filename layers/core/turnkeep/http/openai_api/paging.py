@@ -48,14 +48,14 @@ def stored_items(
     for entry in itertools.chain(stored, prompt) if reverse else itertools.chain(prompt, stored):
         transcript.load(backend, head, [entry])
         shown = view.messages([entry.to_dict()]) if entry.role else ()
-        yield entry, [item for message in shown for item in history_items(message, entry.native)]
+        yield entry, history_items(head.address, shown[0], entry.native) if shown else []
 
 
 def page_of(request: Request, head: Head, first: int, last: int, paging: Paging) -> dict[str, Any]:
     """A page of the items from the position `first` to `last`."""
     reverse, start = paging.order == "desc", None
-    if paging.after:
-        start = names.position_of(paging.after)
+    if after := paging.after and names.as_item_id(head.address, paging.after):
+        start = names.position_of(after)
         first, last = (first, min(start, last)) if reverse else (max(start, first), last)
     page: list[Item] = []
     size = 0
@@ -65,7 +65,7 @@ def page_of(request: Request, head: Head, first: int, last: int, paging: Paging)
         items = iter(own[::-1] if reverse else own)
         if entry.position == start:
             # If that item has been deleted since, the list goes on with the next message.
-            next((item for item in items if item["id"] == paging.after), None)
+            next((item for item in items if item["id"] == after), None)
         for item in items:
             size += len(to_json(item).encode())
             if len(page) == paging.limit or (page and size > limits.PAGE_BYTES):

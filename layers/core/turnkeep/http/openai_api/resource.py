@@ -8,6 +8,7 @@ from turnkeep.core.state import TurnState
 from turnkeep.http.failures import redact_error
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.items import output_items
+from turnkeep.http.openai_api.repeats import Label
 from turnkeep.http.request import Request
 from turnkeep.http.view import view_of
 from turnkeep.rules.usage import Usage
@@ -39,10 +40,10 @@ _ERROR_CODES = {
 }
 
 
-def to_response(request: Request, state: TurnState) -> dict[str, Any]:
-    """The response as this caller may see it."""
+def to_response(request: Request, state: TurnState, label: Label) -> dict[str, Any]:
+    """The response as this caller may see it. `label` is its record's, with nothing left out."""
     record, by_token = state.record, request.caller.by_token
-    response = opening(request, state)
+    response = opening(request, state, label)
     response["status"] = _STATUSES.get(record.status, record.status)
     response["output"] = output = output_items(state, with_reasoning=not by_token)
     if not record.is_settled:
@@ -54,8 +55,10 @@ def to_response(request: Request, state: TurnState) -> dict[str, Any]:
     if response["status"] == "completed":
         ended = state.entries[-1].at if state.entries else record.created
         response["completed_at"] = ended // SECOND
-    elif record.status != "waiting" and output and output[-1]["id"] == state.entries[-1].id:
-        output[-1]["status"] = "incomplete"
+    elif record.status != "waiting" and output:
+        last = names.item_id("msg", state.address, state.entries[-1].id)
+        for item in output:
+            item |= {"status": "incomplete"} if item["id"] == last else {}
     if record.error:
         error = redact_error(record.error) if by_token else record.error
         code = _ERROR_CODES.get(error["code"], "server_error")
@@ -66,10 +69,9 @@ def to_response(request: Request, state: TurnState) -> dict[str, Any]:
     return response
 
 
-def opening(request: Request, state: TurnState) -> dict[str, Any]:
+def opening(request: Request, state: TurnState, given: Label) -> dict[str, Any]:
     """The response as it was before the model wrote anything."""
     record, address = state.record, state.address
-    given = record.label
     if request.caller.by_token:
         given = {name: given[name] for name in _FOR_TOKENS if name in given}
     return {

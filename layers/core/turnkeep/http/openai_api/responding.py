@@ -3,21 +3,24 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from turnkeep.core import continuing, sessions
 from turnkeep.core.backend import Backend
 from turnkeep.core.head import SECOND, Head, read_head
 from turnkeep.core.options import Sending
-from turnkeep.core.plan import Plan, agent_settings
+from turnkeep.core.plan import Plan
 from turnkeep.core.preview import preview
 from turnkeep.core.records import TurnRequest
 from turnkeep.core.retries import Delivery
 from turnkeep.core.sending import Started, send
+from turnkeep.core.state import TurnState
+from turnkeep.core.threads import spawn
 from turnkeep.core.window import Window
-from turnkeep.errors import Conflict, NotFound, StorageUnavailable, TurnkeepError
-from turnkeep.http.openai_api import names
+from turnkeep.errors import Conflict, InvalidRequest, NotFound, StorageUnavailable, TurnkeepError
+from turnkeep.http.openai_api import names, repeats
 from turnkeep.http.openai_api.asking import Asking
 from turnkeep.http.openai_api.resource import to_response
 from turnkeep.http.openai_api.streaming import stream_of
@@ -35,6 +38,12 @@ class PreviousResponseNotFound(NotFound):
     code = "previous_response_not_found"
 
 
+class ContextLengthExceeded(InvalidRequest):
+    """So do the programs that shorten their input and try again."""
+
+    code = "context_length_exceeded"
+
+
 @dataclass(slots=True)
 class Responding:
     """One request for a response."""
@@ -46,12 +55,15 @@ class Responding:
     # The session that the request names, or else a new one.
     address: Address
     previous: str | None
+    # The turn's label with nothing left out, and what has been left out of the stored one.
+    label: repeats.Label
+    repeated: dict[str, str] = field(default_factory=dict)
+    keeping: Future[None] | None = None
     delivery: Delivery | None = None
 
     @classmethod
     def of(cls, request: Request, asking: Asking) -> "Responding":
         caller, agent = request.caller, asking.agent(request)
-        turn = asking.to_turn(caller, agent)
         how = Sending(
             request.header("Idempotency-Key"),
             background=bool(asking.background),
@@ -69,7 +81,8 @@ class Responding:
             address = request.address(asking.conversation_id)
         else:
             address = request.address(names.session_id(names.THREAD, how.key))
-        return cls(request, asking, turn, how, address, previous)
+        turn = asking.to_turn(request, address, agent)
+        return cls(request, asking, turn, how, address, previous, turn.label)
 
     def respond(self) -> Response | dict[str, Any]:
         """Run the turn, and answer in the form that was asked for."""
@@ -77,28 +90,25 @@ class Responding:
         is_kept = self.asking.store is not False
         if is_kept and self.how.key is None:
             self.delivery = _delivery(self.request, self.asking)
+        if is_kept and not self._is_new:
+            label, self.repeated = repeats.shorten(self.label)
+            self.turn = replace(self.turn, label=label)
         try:
             with _finding_previous(self.asking):
                 started = self._begin() if is_kept else self._begin_unkept()
+            self.request.facts["turn_id"] = started.id
         except TurnkeepError as error:
-            if self.delivery and error.retryable and not self.how.retry_of:
+            # Once its client has left, the note may be that of the client's next try.
+            if self.delivery and error.retryable and not (self.how.retry_of or self._is_abandoned):
                 self.delivery.refused()
             raise
-        self.request.facts["turn_id"] = started.id
-        if self.delivery is None:
+        else:
+            if self.delivery:
+                return self._deliver(started, self.delivery)
             return self._answer(started, can_join=is_kept and self.how.key is not None)
-        made = started.state.address.id
-        is_named = made == self.address.id and not self._is_new
-        is_awaited = not (self.how.stream or self.how.background)
-        self.delivery.began(started.id, None if is_named else made, is_awaited=is_awaited)
-        is_lost = False
-        try:
-            return self._answer(started, can_join=True)
-        except StorageUnavailable:
-            is_lost = True
-            raise
         finally:
-            self.delivery.replied(is_lost=is_lost)
+            if self.keeping:
+                self.keeping.result()
 
     def count_tokens(self) -> int:
         """The size of the request that the model would be sent."""
@@ -111,9 +121,35 @@ class Responding:
     def _is_new(self) -> bool:
         return self.previous is None and self.asking.conversation_id is None
 
+    @property
+    def _is_abandoned(self) -> bool:
+        return self.delivery is not None and (self.delivery.is_abandoned or self.request.has_left())
+
+    def _deliver(self, started: Started, delivery: Delivery) -> Response | dict[str, Any]:
+        """Answer, and leave a note by which a retry can find this turn."""
+        is_awaited = not (self.how.stream or self.how.background)
+        delivery.began(started.id, self._made(started.state), is_awaited=is_awaited)
+        is_lost = False
+        try:
+            return self._answer(started, can_join=True)
+        except StorageUnavailable:
+            is_lost = True
+            raise
+        finally:
+            delivery.replied(is_lost=is_lost or self._is_abandoned)
+
+    def _note_if_left(self) -> None:
+        """A client that lost a stream before its first byte will retry."""
+        if self.delivery and self.request.has_left():
+            self.delivery.replied(is_lost=True)
+
+    def _made(self, state: TurnState) -> str | None:
+        """The id of the turn's session, if that was made for it."""
+        return state.address.id if self._is_new or state.address != self.address else None
+
     def _answer(self, started: Started, *, can_join: bool) -> Response | dict[str, Any]:
         if self.how.stream:
-            return stream_of(self.request, started)
+            return stream_of(self.request, started, self.label, before_end=self._note_if_left)
         state = started.result()
         try:
             if not self.how.background:
@@ -121,8 +157,16 @@ class Responding:
         except TurnkeepError as error:
             # A tool has run, and a retry that cannot find this turn would run it again.
             error.retryable &= can_join or not state.entries
+            is_kept = self.asking.store is not False
+            is_wanted = error.retryable or state.entries or self.how.key or self._is_abandoned
+            if is_kept and self._made(state) and not is_wanted:
+                # The client never learns its id, and no retry will look for it.
+                with contextlib.suppress(TurnkeepError):
+                    sessions.delete(self.request.backend, state.address)
+            if error.param == "truncation" or (error.code, error.param) == ("too_large", "content"):
+                raise ContextLengthExceeded(error.message, param="input") from None
             raise
-        return to_response(self.request, state)
+        return to_response(self.request, state, self.label)
 
     def _begin(self) -> Started:
         backend, is_retry = self.request.backend, _number(self.request, "x-stainless-retry-count")
@@ -152,13 +196,12 @@ class Responding:
 
     def _pinned(self) -> tuple[TurnRequest, list[dict[str, Any]]]:
         """Take out leading system messages, to be a new session's prompt, which no window drops."""
-        turn, tenant = self.turn, self.address.tenant
+        turn = self.turn
         prompts = list(itertools.takewhile(lambda m: m["role"] in SYSTEM_ROLES, turn.messages))
         if not 0 < len(prompts) < len(turn.messages):
             return turn, []
         text = to_json(prompts)
-        has_own = agent_settings(self.request.backend, tenant, self.how.new_agent).system
-        if has_own or len(text.encode()) > limits.SETTINGS_BYTES:
+        if len(text.encode()) > limits.SETTINGS_BYTES:
             return turn, []
         label = turn.label | {"pinned": digest(text)}
         return replace(turn, messages=turn.messages[len(prompts) :], label=label), prompts
@@ -170,7 +213,8 @@ class Responding:
         continuing.turn_to_follow(backend, read_head(backend, parent), previous)
         self.request.caller.require_manage("continue an older response, which forks its session")
         key = how.key and f"{parent.id}/{how.key}"
-        branch = self.request.address(names.session_id(names.THREAD, key))
+        prefix = names.THREAD if self.turn.stacks_prompts else names.FORK
+        branch = self.request.address(names.session_id(prefix, key))
         with continuing.made_for_turn(
             backend, branch, lambda: sessions.fork(backend, parent, branch, through_turn=previous)
         ):
@@ -210,10 +254,12 @@ class Responding:
         return backend, read_head(backend, self.address)
 
     def _check(self, window: Window, plan: Plan) -> None:
-        if self.delivery and self.delivery.is_abandoned:
+        if self._is_abandoned:
             # It waited for a busy session, and its retry may be waiting too.
             raise Conflict("The client stopped waiting before the turn began.", retryable=True)
         self.asking.check(self.request, self.turn, window, plan)
+        if self.repeated and self.keeping is None:
+            self.keeping = spawn(repeats.keep, self.request.backend, window.head, self.repeated)
 
 
 def _delivery(request: Request, asking: Asking) -> Delivery | None:

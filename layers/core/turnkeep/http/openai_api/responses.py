@@ -10,10 +10,10 @@ from pydantic import Field
 from turnkeep.core import history, resuming, transcript
 from turnkeep.core.follow import Followed, get_turn
 from turnkeep.core.head import read_head
-from turnkeep.core.state import read_record
+from turnkeep.core.state import TurnState, read_record
 from turnkeep.core.sweep import retire
 from turnkeep.errors import InvalidRequest, NotFound
-from turnkeep.http.openai_api import names
+from turnkeep.http.openai_api import names, repeats
 from turnkeep.http.openai_api.asking import Asking
 from turnkeep.http.openai_api.paging import PROMPT, Including, Paging, page_of
 from turnkeep.http.openai_api.resource import to_response
@@ -64,19 +64,21 @@ def get_response(
     """A response as it stands, or its events from `starting_after` on."""
     with _located(request, response_id) as (address, turn_id):
         state = get_turn(request.backend, address, turn_id)
+        label = _label(request, state)
     if not query.stream:
-        return to_response(request, state)
+        return to_response(request, state, label)
     followed = Followed(request.backend, state, request.deadline)
-    return stream_of(request, followed, query.starting_after)
+    return stream_of(request, followed, label, query.starting_after)
 
 
 @routes("DELETE", "/v1/responses/<response_id>", needs="manage")
 def delete_response(request: Request, response_id: str) -> dict[str, Any]:
     """Remove a response, with its input and its output."""
     with _located(request, response_id) as (address, turn_id):
-        resuming.cancel(request.backend, address, turn_id)
+        record = resuming.cancel(request.backend, address, turn_id).record
         head = history.remove_turn(request.backend, address, turn_id)
-        if names.is_thread(address) and not head.count:
+        repeats.forget(request.backend, head, record.label)
+        if names.is_made(address, names.THREAD) and not head.count:
             retire(request.backend, head, "length", "token", "enqueued")
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
@@ -85,7 +87,8 @@ def delete_response(request: Request, response_id: str) -> dict[str, Any]:
 def cancel_response(request: Request, response_id: str) -> dict[str, Any]:
     """Stop a response. One that has ended stays as it is."""
     with _located(request, response_id) as (address, turn_id):
-        return to_response(request, resuming.cancel(request.backend, address, turn_id))
+        state = resuming.cancel(request.backend, address, turn_id)
+        return to_response(request, state, _label(request, state))
 
 
 @routes("GET", "/v1/responses/<response_id>/input_items")
@@ -99,6 +102,10 @@ def list_input_items(request: Request, response_id: str, query: Paging) -> dict[
         last = record.first + sum(1 for _ in given) - 1
     first = PROMPT if "pinned" in record.label else record.first
     return page_of(request, head, first, last, query)
+
+
+def _label(request: Request, state: TurnState) -> repeats.Label:
+    return repeats.restore(request.backend, state.address, state.record.label)
 
 
 @contextlib.contextmanager

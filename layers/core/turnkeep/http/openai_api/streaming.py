@@ -1,14 +1,15 @@
 """A response as a stream, live or taken up again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from turnkeep.core.events import KEEP_ALIVE_SECONDS, KEEP_SECONDS, Event
+from turnkeep.core.events import KEEP_ALIVE_SECONDS, KEEP_SECONDS, Event, stored_events
 from turnkeep.core.follow import Followed, get_turn
-from turnkeep.core.head import SECOND
+from turnkeep.core.head import SECOND, read_head
 from turnkeep.core.sending import Started
 from turnkeep.errors import TurnkeepError
 from turnkeep.http.failures import explain
 from turnkeep.http.openai_api.events import Narrator, Told
+from turnkeep.http.openai_api.repeats import Label
 from turnkeep.http.openai_api.resource import opening, to_response
 from turnkeep.http.request import Request
 from turnkeep.http.response import KEEP_ALIVE, Response, event_stream, frame
@@ -16,14 +17,31 @@ from turnkeep.http.response import KEEP_ALIVE, Response, event_stream, frame
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
-def stream_of(request: Request, turn: Started, after: int | None = None) -> Response:
+def stream_of(
+    request: Request,
+    turn: Started,
+    label: Label,
+    after: int | None = None,
+    before_end: Callable[[], None] = lambda: None,
+) -> Response:
     """The events numbered above `after`. All are told from the first, so that numbers agree."""
-    record, is_followed = turn.state.record, isinstance(turn, Followed)
-    narrator = Narrator(opening(request, turn.state), with_reasoning=not request.caller.by_token)
-    age = request.backend.now() - record.created
-    has_expired = is_followed and record.is_settled and age > KEEP_SECONDS * SECOND
-    events = [Event(0, "turn.finished", {})] if has_expired else turn.events()
-    told = _told(request, turn, narrator, events)
+    backend, state, is_followed = request.backend, turn.state, isinstance(turn, Followed)
+    opened = opening(request, state, label)
+    narrator = Narrator(state.address, opened, with_reasoning=not request.caller.by_token)
+    has_ended = is_followed and state.record.is_settled
+    has_expired = has_ended and backend.now() - state.record.created > KEEP_SECONDS * SECOND
+    # With no events to go by, the output is told in its own order.
+    is_untold = has_expired or (
+        has_ended and not any(stored_events(backend, read_head(backend, state.address), turn.id, 0))
+    )
+    events = [Event(0, "turn.finished", {})] if is_untold else turn.events()
+
+    def finished() -> Told:
+        before_end()
+        last = get_turn(backend, state.address, turn.id) if is_followed else turn.state
+        return to_response(request, last, label)
+
+    told = _told(request, narrator, events, finished)
     frames = _frames(told, -1 if after is None else after, has_expired=has_expired)
     return event_stream(frames, drain=not is_followed)
 
@@ -49,7 +67,10 @@ def _frames(events: Iterator[Told | None], after: int, *, has_expired: bool) -> 
 
 
 def _told(
-    request: Request, turn: Started, narrator: Narrator, events: Iterable[Event | None]
+    request: Request,
+    narrator: Narrator,
+    events: Iterable[Event | None],
+    finished: Callable[[], Told],
 ) -> Iterator[Told | None]:
     yield from narrator.begin()
     clock = request.backend.clock
@@ -63,10 +84,7 @@ def _told(
                     yield from told or [None]
                     spoke = clock()
             else:
-                state = turn.state
-                if isinstance(turn, Followed):
-                    state = get_turn(request.backend, state.address, turn.id)
-                yield from narrator.end(to_response(request, state))
+                yield from narrator.end(finished())
     except TurnkeepError as failure:
         error = explain(request, failure).to_dict()
         # OpenAI's types have the fields at the top, and its clients raise on `error`.
