@@ -7,6 +7,7 @@ from typing import Any
 
 from turnkeep.accounts.meter import Meter
 from turnkeep.accounts.providers import Provider
+from turnkeep.rules.names import Address
 from turnkeep.rules.settings import Settings
 from turnkeep.stores.protocol import Key, Store
 from turnkeep.tools.protocol import Runnable
@@ -36,6 +37,12 @@ class Backend:
     busy_seconds: float = 20
     model_seconds: float = 600
     clock: Callable[[], float] = time.time
+
+    def announce(self, address: Address, turn_id: str, status: str) -> None:
+        """Publish what has become of a turn."""
+        if self.notify:
+            owner = {"tenant": address.tenant, "user": address.user, "session_id": address.id}
+            self.notify(owner | {"turn_id": turn_id, "status": status})
 
     def now(self) -> int:
         """Microseconds since the epoch, the unit of every stored time."""

@@ -10,7 +10,7 @@ from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
 from turnkeep.core.plan import Plan
 from turnkeep.core.summaries import Summary
-from turnkeep.core.window import Bounds, Round, Window
+from turnkeep.core.window import Bounds, Round, Window, stand_in_tokens
 from turnkeep.rules.messages import Message, has_media, text_of
 from turnkeep.rules.names import digest
 from turnkeep.rules.prompt import Frame, make_frame
@@ -121,11 +121,12 @@ class ContextBuilder:
         free = self.ceiling - sum(parts.values())
         cap = self._cap(earlier + later, free, has_history=number > 1)
         parts["input"] = sum(_shown_tokens(entry, cap) for entry in earlier + later)
+        parts["input"] += stand_in_tokens(earlier + later)
         bounds = self._bounds(free - parts["input"], number - 1, frame)
         rounds, is_full = self.window.choose(bounds, before=number)
         history = [entry for round_ in reversed(rounds) for entry in round_.entries]
         transcript.load(self.backend, head, history)
-        parts["history"] = sum(map(bounds.shown_tokens, history))
+        parts["history"] = sum(map(bounds.round_tokens, rounds))
         if is_full and frame.has_history:
             self.start = rounds[-1].first if rounds else 0
         messages = [

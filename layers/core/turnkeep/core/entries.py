@@ -37,6 +37,7 @@ class Entry:
     turn: str = ""
     step: int = 0
     call: int = 0  # for a result, which of its step's calls it answers, from 1
+    calls: int = 0  # how many calls it makes
     notes: str = ""  # JSON
     record: str = ""  # JSON: the turn that began here, if one write stored all of it
     message: Message = field(default_factory=dict)  # empty until `load`, if it is in a blob
@@ -57,7 +58,7 @@ class Entry:
     def to_put(self, store: Store, head: Head) -> Put:
         """The write that stores it under `head`. A large body is written to its blob here."""
         fields: dict[str, Value] = {"round": self.round, "tag": self.tag, "at": self.at}
-        for name in ("role", "tokens", "turn", "step", "call", "notes", "record"):
+        for name in ("role", "tokens", "turn", "step", "call", "calls", "notes", "record"):
             if value := getattr(self, name):
                 fields[name] = value
         if self.role:
@@ -81,6 +82,7 @@ class Entry:
         self.message = {name: value for name, value in message.items() if name not in _OURS}
         self.native, self.role, self.blob = native or message.get("native"), message["role"], ""
         self.tokens = count_message(self.for_model())
+        self.calls = len(message.get("tool_calls") or ())
         self.size = len(self._body.encode())
         self.annotate({name: message[name] for name in NOTES if message.get(name) is not None})
 

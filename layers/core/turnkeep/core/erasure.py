@@ -6,13 +6,16 @@ from turnkeep.core import jobs
 from turnkeep.core.backend import Backend
 from turnkeep.core.head import SECOND, Head, stored_head
 from turnkeep.core.jobs import Job
-from turnkeep.core.sweep import delete_under, retire, sweep
+from turnkeep.core.sweep import delete_under, let_writes_land, retire, sweep
 from turnkeep.core.threads import batched, each
 from turnkeep.rules.names import check_name, digest
-from turnkeep.stores.protocol import Index, Item, Key
+from turnkeep.stores.protocol import Index, Key
 from turnkeep.stores.scan import entries_of, items_under
 
 _INDEX_LAG = 60 * SECOND
+
+# How many sessions share one wait for their last writes.
+_AT_ONCE = 400
 
 
 def erase(backend: Backend, tenant: str, user: str | None, deadline: float = math.inf) -> bool:
@@ -79,21 +82,22 @@ def _forget_usage(backend: Backend, tenant: str, user: str | None) -> None:
 def _erase_sessions(
     backend: Backend, index: Index, group: str, before: float, deadline: float
 ) -> bool:
-    def erase_one(item: Item) -> bool:
-        head = Head.from_item(item)
-        if _stored_at(head) > before:
-            return True
-        retire(backend, head, wake=False)
+    def sweep_all(head: Head) -> bool:
         # Earlier sessions with this id, and cleared generations, may still wait for their sweeps.
         for stored in items_under(backend.store, head.address.partition, "sweep/"):
             pending = Job.from_item(stored)
-            if sweep(backend, pending, deadline) is not None:
+            if sweep(backend, pending, deadline, erasing=True) is not None:
                 return False
             jobs.finish(backend, pending.key, pending.cause)
         return True
 
-    for entries in batched(entries_of(backend.store, index, group), 16):
-        heads = [item for item in backend.store.get([entry.key for entry in entries]) if item]
-        if not all(each(erase_one, heads)) or backend.clock() > deadline:
-            return False
+    for entries in batched(entries_of(backend.store, index, group), _AT_ONCE):
+        items = backend.store.get([entry.key for entry in entries])
+        heads = [Head.from_item(item) for item in items if item]
+        if heads := [head for head in heads if _stored_at(head) <= before]:
+            each(lambda head: retire(backend, head, wake=False), heads)
+            let_writes_land()
+        for some in batched(heads, 16):
+            if not all(each(sweep_all, some)) or backend.clock() > deadline:
+                return False
     return True

@@ -47,6 +47,7 @@ class Head:
     rounds: int = 0
     tail: int = 0  # the last write's first position…
     tail_tag: str = ""  # …and the tag on its messages, to tell them from what they replaced
+    untrimmed: int = 0  # the last position at which a rewind may have left a message
     last_response: str = ""
 
     start: int = 0  # where the next window begins, under the settings that `basis` stands for
@@ -170,7 +171,7 @@ NO_LEASE: dict[str, Value] = {"token": "", "until": 0, "nonce": "", "key": "", "
 NO_OPEN_TURN: dict[str, Value] = {"open": "", "waiting": "", "background": 0}
 NO_SUMMARY: dict[str, Value] = {"summary": 0, "summary_asked": 0, "summary_failed": 0}
 EMPTY_HISTORY: dict[str, Value] = {
-    **dict.fromkeys(("edits", "length", "count", "rounds", "tail", "start"), 0),
+    **dict.fromkeys(("edits", "length", "count", "rounds", "tail", "untrimmed", "start"), 0),
     "tail_tag": "",
     "last_response": "",
     "enqueued": 0,

@@ -9,11 +9,11 @@ from turnkeep.core import ids, splicing, transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.claims import close_open_turn, holding
 from turnkeep.core.entries import Entry, check_messages, check_notes, number
+from turnkeep.core.forgetting import forget_now, mark_forget
 from turnkeep.core.head import Head, read_head
 from turnkeep.core.records import IdempotencyKey
 from turnkeep.core.sessions import check_round
 from turnkeep.core.state import read_record
-from turnkeep.core.sweep import forget
 from turnkeep.errors import Conflict, InvalidRequest, NotFound
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import check_size
@@ -118,7 +118,10 @@ def remove_turn(backend: Backend, address: Address, turn_id: str) -> Head:
             splicing.cut(lease, own[0].position - 1)
         else:
             splicing.blank(lease, own)
-        forget(backend, head, own or [Entry(0, 0, "", 0, turn=turn_id)])
+        # Its record goes now, even if it has no messages or their trim must wait.
+        marked = mark_forget(head, [Entry(0, 0, "", 0, turn=turn_id)])
+        backend.store.transact(marked)
+        forget_now(backend, head, marked)
         return lease.head
 
 

@@ -12,7 +12,9 @@ from turnkeep.core.head import SECOND, Head, order
 from turnkeep.rules.jsontext import to_json
 from turnkeep.stores.protocol import Change, ConditionFailed, Delete, Item, Key, Put
 
-Kind: TypeAlias = Literal["run", "summarize", "notify", "expire", "trim", "sweep", "erase"]
+Kind: TypeAlias = Literal[
+    "run", "summarize", "notify", "expire", "trim", "forget", "sweep", "erase"
+]
 
 GROUPS = tuple(f"due/{shard}" for shard in range(4))
 
@@ -58,10 +60,13 @@ def mark_session(head: Head, kind: Kind, due: int = 0, name: str = "", **data: A
     return mark(head.session_key(f"job/{kind}/{name}"), kind, due, birth=head.birth, **data)
 
 
-def mark_sweep(head: Head, prefix: str, due: int = 0) -> Put:
-    """A job that removes the items, blobs and events under one prefix of a session."""
+def mark_sweep(head: Head, prefix: str, due: int = 0, *, since: int = 0) -> Put:
+    """A job that removes the items, blobs and events under one prefix of a session.
+
+    `since` is when others stopped writing there, if they ever did write.
+    """
     key = Key(head.address.partition, f"sweep/{prefix}")
-    return mark(key, "sweep", due, prefix=prefix, blobs=head.blobs, events=head.events)
+    return mark(key, "sweep", due, prefix=prefix, blobs=head.blobs, events=head.events, since=since)
 
 
 def mark_expiry(head: Head, lifetime: int, now: int) -> list[Change]:

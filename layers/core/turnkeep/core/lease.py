@@ -13,6 +13,7 @@ from turnkeep.core import ids, jobs
 from turnkeep.core.about import about_key, default_title
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
+from turnkeep.core.forgetting import mark_overwritten
 from turnkeep.core.head import NO_LEASE, SECOND, Head, no_session, stored_head
 from turnkeep.core.sweep import retire
 from turnkeep.core.threads import spawn
@@ -102,7 +103,7 @@ class Lease:
         values, changes, self._created = dict(values), list(changes), False
         if entries:
             puts = self._stage(entries)
-            changes += puts
+            changes += puts + self._overwritten(entries[-len(puts) :])
             appended: dict[str, Value] = {
                 "length": entries[-1].position,
                 "rounds": entries[-1].round,
@@ -182,16 +183,20 @@ class Lease:
         store, head = self.backend.store, self.head
         chunk: list[Put] = []
         size = 0
-        for entry in entries:
+        for index, entry in enumerate(entries):
             put = entry.to_put(store, head)
             weight = 4 * sum(len(v) for v in put.fields.values() if isinstance(v, str)) + 2000
             if chunk and (len(chunk) == _CHUNK_ITEMS or size + weight > _CHUNK_BYTES):
+                chunk += self._overwritten(entries[index - len(chunk) : index])
                 with self._lock:
                     self._transact([Check(head.item_key, self._fence), *chunk], None)
                 chunk, size = [], 0
             chunk.append(put)
             size += weight
         return chunk
+
+    def _overwritten(self, entries: Sequence[Entry]) -> list[Put]:
+        return mark_overwritten(self.backend, self.head, entries[0].position, entries[-1].position)
 
     def _transact(self, changes: list[Change], written: str | None) -> None:
         try:

@@ -97,6 +97,8 @@ class TurnRecord:
 
     def to_put(self, store: Store, head: Head, expect: Expect | None = None) -> Put:
         body = bodies.pack(store, head, self.id, self.to_json())
+        if self.background and self.status in ("queued", "running", "waiting"):
+            body["owes_notice"] = 1
         return Put(record_key(head, self.id), body | {"status": self.status}, expect or {})
 
     @property

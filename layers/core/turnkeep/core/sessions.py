@@ -168,7 +168,7 @@ def clear(backend: Backend, address: Address) -> Session:
         values = EMPTY_HISTORY | NO_LEASE | {"titled": 0}
         values |= {"clears": head.clears + 1, "updated": backend.now()}
         cleared = Update(head.item_key, head.changes(values), head.same("clears"))
-        job = jobs.mark_sweep(head, head.generation)
+        job = jobs.mark_sweep(head, head.generation, since=backend.now())
         try:
             backend.store.transact([cleared, retitle(head, ""), job])
         except ConditionFailed:

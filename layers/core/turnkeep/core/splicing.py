@@ -9,11 +9,11 @@ from turnkeep.core import jobs, transcript
 from turnkeep.core.about import default_title, retitle
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
-from turnkeep.core.head import EMPTY_HISTORY, NO_SUMMARY, SECOND, Head
+from turnkeep.core.forgetting import BACKSTOP, forget_now, mark_forget, trim
+from turnkeep.core.head import EMPTY_HISTORY, NO_SUMMARY, Head
 from turnkeep.core.lease import Lease
 from turnkeep.core.publishing import stage
 from turnkeep.core.summaries import summary_key
-from turnkeep.core.sweep import forget, trim
 from turnkeep.core.threads import batched
 from turnkeep.errors import Conflict
 from turnkeep.rules import limits
@@ -59,7 +59,9 @@ def blank(lease: Lease, entries: list[Entry]) -> None:
         if is_last := batch[-1] is entries[0]:
             later = transcript.read_loaded(backend, head, entries[-1].position + 1, _OPENING)
             changes += _retitled(lease, entries[0].position, later, values)
-        _commit_edit(lease, entries[0].position, changes, [], values, release=is_last)
+        marked = mark_forget(head, batch, backend.now() + BACKSTOP, records=is_last)
+        _commit_edit(lease, entries[0].position, [*changes, *marked], [], values, release=is_last)
+        forget_now(backend, head, marked)
 
 
 def replace(lease: Lease, old: Entry, new: Entry) -> None:
@@ -69,33 +71,36 @@ def replace(lease: Lease, old: Entry, new: Entry) -> None:
     write: Change = put
     if new.role and new.notes == old.notes:
         # Notes are set without the lease, and a whole new item would drop one that has just come.
-        body = {name: put.fields.get(name) for name in ("body", "blob", "size", "tokens")}
+        body = {name: put.fields.get(name) for name in ("body", "blob", "size", "tokens", "calls")}
         write = Update(put.key, body)
     later = transcript.read_loaded(backend, head, old.position + 1, _OPENING)
     values: dict[str, Value] = {"count": head.count - (not new.role)}
     changes = _retitled(lease, old.position, itertools.chain([new], later), values)
-    _commit_edit(lease, old.position, [write, *changes], [], values)
-    forget(backend, head, [old], turns=False)
+    marked = mark_forget(head, [old], backend.now() + BACKSTOP, records=False)
+    _commit_edit(lease, old.position, [write, *changes, *marked], [], values)
+    forget_now(backend, head, marked)
 
 
 def cut(lease: Lease, keep: int, entries: Sequence[Entry] = ()) -> None:
     """End the history at the position `keep`, and put `entries` after it."""
     backend, head = lease.backend, lease.head
     replaced = list(transcript.read(backend, head, keep + 1, keep + len(entries)))
-    job = jobs.mark_session(head, "trim", backend.now() + 5 * SECOND)
+    job = jobs.mark_session(head, "trim", backend.now() + BACKSTOP)
+    marked = mark_forget(head, replaced, backend.now() + BACKSTOP)
     values: dict[str, Value] = {
         "count": _count_through(backend, head, keep) + len(entries),
         # A window that starts where it did keeps the provider's cache through a "regenerate".
         "start": head.start if head.start <= keep else 0,
         "last_response": "",
+        "untrimmed": max(head.untrimmed, head.length),
     }
     if not entries:
         values |= {"length": keep, "rounds": transcript.round_at(backend, head, keep), "tail": 0}
     # In a session with no title yet, writing the entries gives it one.
     changes = _retitled(lease, keep + 1, entries, values) if head.titled else []
-    _commit_edit(lease, keep + 1, [job, *changes], entries, values)
-    forget(backend, head, replaced)
-    # One batch here, before a new turn writes over the messages that name blobs.
+    _commit_edit(lease, keep + 1, [job, *changes, *marked], entries, values)
+    forget_now(backend, head, marked)
+    # One batch here, which is all that most rewinds leave.
     if trim(backend, lease.head, deadline=0) is None:
         jobs.finish(backend, job.key, str(job.fields["cause"]))
 
@@ -110,7 +115,7 @@ def _copy(lease: Lease, keep: int, entries: list[Entry]) -> None:
         staged = stage(backend, new, itertools.chain(kept, entries), new.generation)
         values = EMPTY_HISTORY | staged.counts | {"titled": int(bool(staged.title))}
         values |= {"clears": new.clears, "updated": backend.now()}
-        sweep = jobs.mark_sweep(head, head.generation)
+        sweep = jobs.mark_sweep(head, head.generation, since=backend.now())
         lease.write(values, [*staged.changes, retitle(head, staged.title), sweep], release=True)
     except ConditionFailed:
         raise Conflict("The session changed while it was rewritten.", retryable=True) from None

@@ -1,18 +1,25 @@
 """Deleting answers at once, by removing the head. What the head named is swept afterwards."""
 
 import math
+import time
 
-from turnkeep.core import bodies, jobs
+from turnkeep.core import jobs
 from turnkeep.core.backend import Backend
-from turnkeep.core.entries import Entry
 from turnkeep.core.head import SECOND, Head
 from turnkeep.core.jobs import Job
 from turnkeep.core.threads import batched
-from turnkeep.stores.protocol import LAST, Check, ConditionFailed, Delete, Key, Store
+from turnkeep.rules.names import Address
+from turnkeep.stores.protocol import ConditionFailed, Delete, Item, Key
 from turnkeep.stores.scan import items_under
 
-_TRIM_ITEMS = 90
 _SWEEP_ITEMS = 500
+_LANDING_SECONDS = 0.2
+
+# A deletion this old is long past its landing, even by another machine's clock.
+_SETTLED = 10 * SECOND
+
+# After this many failures, notices no longer hold up a deletion.
+_NOTICE_TRIES = 3
 
 
 def retire(backend: Backend, head: Head, *unchanged: str, wake: bool = True) -> Key | None:
@@ -20,7 +27,7 @@ def retire(backend: Backend, head: Head, *unchanged: str, wake: bool = True) -> 
 
     Does nothing if the session is gone, or one of the `unchanged` fields has changed.
     """
-    job = jobs.mark_sweep(head, f"{head.birth}/")
+    job = jobs.mark_sweep(head, f"{head.birth}/", since=backend.now())
     try:
         backend.store.transact([Delete(head.item_key, head.same(*unchanged)), job])
     except ConditionFailed:
@@ -30,12 +37,19 @@ def retire(backend: Backend, head: Head, *unchanged: str, wake: bool = True) -> 
     return job.key
 
 
-def sweep(backend: Backend, job: Job, deadline: float) -> int | None:
-    """Remove a deleted session, or a cleared generation. Returns 0 if the time ran out."""
+def sweep(backend: Backend, job: Job, deadline: float, *, erasing: bool = False) -> int | None:
+    """Remove a deleted session, or a cleared generation. Returns 0 if the time ran out.
+
+    One who is `erasing` has let the last writes land, and wants nothing published.
+    """
     store, prefix = backend.store, job.data["prefix"]
     is_first_pass = job.key.partition != job.data["events"]
-    if is_first_pass and not delete_under(backend, job.key.partition, prefix, deadline):
-        return 0
+    if is_first_pass:
+        if not erasing and backend.now() < job.data["since"] + _SETTLED:
+            let_writes_land()
+        announce = not erasing and job.tries < _NOTICE_TRIES
+        if not delete_under(backend, job.key.partition, prefix, deadline, announce=announce):
+            return 0
     if not delete_under(backend, job.data["events"], prefix, deadline):
         return 0
     store.delete_blobs(job.data["blobs"] + prefix)
@@ -48,51 +62,32 @@ def sweep(backend: Backend, job: Job, deadline: float) -> int | None:
     return None
 
 
-def trim(backend: Backend, head: Head, deadline: float) -> int | None:
-    """Remove what a rewind left past the head. Returns when to come back, if some is left."""
-    first, last = head.message_key(head.length + 1).sort, head.history_key("m/" + LAST).sort
-    more = True
-    while more:
-        items, more = backend.store.query(head.address.partition, first, last, limit=_TRIM_ITEMS)
-        if not items:
-            break
-        # A turn may be about to write at these very positions.
-        guard = Check(head.item_key, head.same("clears", "length", "edits") | {"token": None})
-        try:
-            backend.store.transact([guard, *(Delete(item.key) for item in items)])
-        except ConditionFailed:
-            return backend.now() + 5 * SECOND
-        forget(backend, head, [Entry.from_item(item) for item in items])
-        if more and backend.clock() > deadline:
-            return 0
-    return None
+def let_writes_land() -> None:
+    """A query may miss part of the last transaction, and what a sweep misses stays for ever."""
+    time.sleep(_LANDING_SECONDS)
 
 
-def forget(backend: Backend, head: Head, entries: list[Entry], *, turns: bool = True) -> None:
-    """Remove the blobs of messages that are gone, and other copies of their text."""
-    store = backend.store
-    for entry in entries:
-        if entry.blob:
-            bodies.delete(store, head, entry.blob)
-    owners = {entry.turn for entry in entries if entry.turn}
-    for turn_id in owners:
-        delete_under(backend, head.events, f"{head.generation}{turn_id}/")
-    if turns:
-        _delete_turns(store, head, owners)
-
-
-def delete_under(backend: Backend, partition: str, prefix: str, deadline: float = math.inf) -> bool:
+def delete_under(
+    backend: Backend,
+    partition: str,
+    prefix: str,
+    deadline: float = math.inf,
+    *,
+    announce: bool = False,
+) -> bool:
     """Delete items by prefix. Returns false if the time ran out first."""
     for items in batched(items_under(backend.store, partition, prefix), _SWEEP_ITEMS):
+        if announce:
+            _announce_dropped(backend, items)
         backend.store.batch([Delete(item.key) for item in items])
         if len(items) == _SWEEP_ITEMS and backend.clock() > deadline:
             return False
     return True
 
 
-def _delete_turns(store: Store, head: Head, turn_ids: set[str]) -> None:
-    keys = [head.history_key(f"turn/{turn_id}") for turn_id in turn_ids]
-    stored = [item.key for item in store.get(keys) if item]
-    store.batch([Delete(key) for key in stored])
-    for key in stored:
-        bodies.delete(store, head, key.sort.rpartition("/")[2] + "/")
+def _announce_dropped(backend: Backend, items: list[Item]) -> None:
+    """Someone may be waiting for the notice of a background turn that will now never end."""
+    for key, fields in items:
+        if "owes_notice" in fields:
+            turn_id = key.sort.rpartition("/")[2]
+            backend.announce(Address.from_partition(key.partition), turn_id, "cancelled")

@@ -1,12 +1,15 @@
 """The history before a turn, read backwards and no further than its window can reach."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from turnkeep.core import transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
 from turnkeep.core.head import Head
 from turnkeep.rules import limits
+from turnkeep.rules.repair import NO_RESULT
+from turnkeep.rules.tokens import count_message
 from turnkeep.rules.window import EBB, Size, step_down
 
 _SMALLEST_PAGE, _LARGEST_PAGE = 32, 512
@@ -49,6 +52,21 @@ class Bounds:
     def shown_tokens(self, entry: Entry) -> int:
         most = self.largest_result
         return most // 4 if most and entry.role == "tool" and entry.tokens > most else entry.tokens
+
+    def round_tokens(self, round_: Round) -> int:
+        return sum(map(self.shown_tokens, round_.entries)) + stand_in_tokens(round_.entries)
+
+
+def stand_in_tokens(entries: list[Entry]) -> int:
+    """What `repair` adds for the calls that have no result."""
+    if not (calls := sum(entry.calls for entry in entries)):
+        return 0
+    return max(calls - sum(entry.role == "tool" for entry in entries), 0) * _stand_in_size()
+
+
+@cache
+def _stand_in_size() -> int:
+    return count_message({"role": "tool", "tool_call_id": "x" * 24, "content": NO_RESULT})
 
 
 class Window:
@@ -102,7 +120,7 @@ class Window:
             oldest = round_.first
             if is_running:
                 continue
-            sizes.append(sum(map(bounds.shown_tokens, round_.entries)))
+            sizes.append(bounds.round_tokens(round_))
             tokens += sizes[-1]
             size += sum(entry.size for entry in round_.entries)
             if tokens > bounds.tokens or size > limits.WINDOW_BYTES:

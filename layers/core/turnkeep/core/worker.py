@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from turnkeep.core import erasure, jobs
 from turnkeep.core.backend import Backend
+from turnkeep.core.forgetting import forget, trim
 from turnkeep.core.head import SECOND, Head, order, stored_head
 from turnkeep.core.jobs import Job
 from turnkeep.core.queueing import run_queue
 from turnkeep.core.summaries import PAUSE, Summarizer, read_summary
-from turnkeep.core.sweep import retire, sweep, trim
+from turnkeep.core.sweep import retire, sweep
 from turnkeep.errors import (
     BudgetExceeded,
     Conflict,
@@ -112,7 +113,10 @@ def _do(backend: Backend, job: Job, deadline: float) -> int | None:
             case "trim":
                 return trim(backend, head, deadline)
             case "notify":
-                _notify(backend, head, job)
+                backend.announce(head.address, job.data["turn_id"], job.data["status"])
+                return None
+            case "forget":
+                forget(backend, head, job)
                 return None
             case _:
                 return head.expires or None
@@ -140,10 +144,3 @@ def _summarize(backend: Backend, head: Head, job: Job, deadline: float) -> int |
         backend.observe("summary_failed", {"session_id": head.address.id, "error": error.code})
         return backend.now() + PAUSE if job.tries + 1 < _SUMMARY_TRIES else None
     return None
-
-
-def _notify(backend: Backend, head: Head, job: Job) -> None:
-    if backend.notify:
-        address = head.address
-        owner = {"tenant": address.tenant, "user": address.user, "session_id": address.id}
-        backend.notify(owner | {name: job.data[name] for name in ("turn_id", "status")})
