@@ -4,7 +4,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -165,3 +165,17 @@ def test_a_closed_store_says_so(sqlite_store):
 def test_importing_the_package_loads_no_driver():
     code = "import sys, turnkeep.stores; print({'botocore', 'sqlite3'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_bulk_work_is_wiped_at_its_end_even_if_it_fails(tmp_path):
+    with SqliteStore(tmp_path / "store.db") as store:
+        store.transact([Put(KEY, {"text": "a-private-matter"})])
+        with suppress(ZeroDivisionError), store.in_bulk():
+            store.transact([Delete(KEY)])
+            assert b"a-private-matter" in bytes_in(tmp_path)
+            raise ZeroDivisionError
+        assert b"a-private-matter" not in bytes_in(tmp_path)
+
+        store.transact([Put(KEY, {"text": "another-matter"})])
+        store.transact([Delete(KEY)])
+        assert b"another-matter" not in bytes_in(tmp_path)

@@ -85,7 +85,7 @@ class SqliteStore:
         self._next_purge = 0.0
         # A process may have died between deleting and emptying the log.
         self._log_holds_deleted = True
-        self._log_is_pinned = False
+        self._log_is_pinned = self._is_bulk = False
         try:
             self._db = sqlite3.connect(
                 database, timeout=0, isolation_level=None, check_same_thread=False
@@ -110,6 +110,23 @@ class SqliteStore:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[None]:
+        """Wait for the disk and empty the log once, at the end, for work that can be run again.
+
+        Each write is still whole, and outlives this process. A power cut may undo the last ones.
+        """
+        with self._connection():
+            self._execute("PRAGMA synchronous = NORMAL")
+            self._is_bulk = True
+        try:
+            yield
+        finally:
+            with self._connection():
+                self._is_bulk = False
+                self._execute("PRAGMA synchronous = FULL")
+                self._empty_log()  # A checkpoint syncs the log first.
 
     def get(self, keys: Sequence[Key]) -> list[Item | None]:
         for key in keys:
@@ -278,7 +295,7 @@ class SqliteStore:
                 self._execute("BEGIN IMMEDIATE")
                 self._purge()
                 yield
-            if self._log_holds_deleted:
+            if self._log_holds_deleted and not self._is_bulk:
                 self._empty_log()
 
 
