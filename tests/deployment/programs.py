@@ -37,6 +37,11 @@ def free_port():
         return server.getsockname()[1]
 
 
+def is_open(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def serving(*command, port, log, env=None, cwd=ROOT, patience=60):
     """Run a server once it accepts on `port`, and kill it and its children afterwards."""
@@ -53,8 +58,7 @@ def serving(*command, port, log, env=None, cwd=ROOT, patience=60):
 
     def accepts():
         assert process.poll() is None, f"{command} ended:\n{log.read_text()}"
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
+        return is_open(port)
 
     try:
         eventually(accepts, patience)
@@ -63,6 +67,8 @@ def serving(*command, port, log, env=None, cwd=ROOT, patience=60):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        # A child may hold the port for a moment longer, and would pass for the next server.
+        eventually(lambda: not is_open(port))
 
 
 def eventually(check, patience=60):

@@ -54,7 +54,7 @@ class Fleet(ExitStack):
     def __init__(self, folder, environment):
         super().__init__()
         self.folder, self.environment = folder, environment
-        self.ports = {}
+        self.ports, self.lives = {}, {}
         (folder / "tools.py").write_text(TOOLS)
         (folder / "payments").touch()
 
@@ -68,12 +68,13 @@ class Fleet(ExitStack):
             env=self.environment,
             cwd=self.folder,
         )
-        self.ports[self.enter_context(server)] = port
+        life = self.enter_context(ExitStack())
+        process = life.enter_context(server)
+        self.ports[process], self.lives[process] = port, life
 
     def replace(self, process):
         assert process.poll() is None, (self.folder / "log").read_text()
-        process.kill()
-        process.wait()
+        self.lives.pop(process).close()
         del self.ports[process]
         self.add()
 

@@ -1,11 +1,13 @@
 """What an operator does with the deployed stack: `doctor`, logs, alarms and a restore."""
 
 import json
+import sys
+from pathlib import Path
 
 import httpx2
 import pytest
 
-from tests.deployment.programs import eventually
+from tests.deployment.programs import eventually, run
 from tests.support.provider import Fail
 
 pytestmark = pytest.mark.timeout(600)
@@ -94,3 +96,25 @@ def test_a_stack_goes_on_from_a_restored_table(gateway, stack, deploy, stack_pro
     assert response.status_code == 200, response.text
     assert stack_provider.last.texts[::2] == [long, "Where were we?"]
     assert again.outputs["TableName"] == "restored"
+
+
+def test_a_deleted_session_is_copied_back_from_a_restored_table(gateway, stack, tmp_path):
+    assert gateway.post("/v1/sessions/lost/turns", json={"content": "Keep this"}).is_success
+    before = gateway.get("/v1/sessions/lost/messages").json()["data"]
+    stack.aws("dynamodb").restore_table_to_point_in_time(
+        SourceTableName=stack.outputs["TableName"],
+        TargetTableName="earlier",
+        UseLatestRestorableTime=True,
+    )
+    assert gateway.delete("/v1/sessions/lost").status_code == 204
+
+    run(
+        *(Path(sys.executable).with_name("turnkeep"), "sessions", "export", "lost"),
+        *("--tenant", "acme", "--table", "earlier", "--bucket", stack.outputs["BucketName"]),
+        *("--output", tmp_path / "lost.jsonl"),
+        env={"AWS_ENDPOINT_URL": stack.endpoint},
+    )
+    stack.turnkeep("sessions", "import", tmp_path / "lost.jsonl", "--tenant", "acme")
+
+    after = gateway.get("/v1/sessions/lost/messages").json()["data"]
+    assert [(m["id"], m["content"]) for m in after] == [(m["id"], m["content"]) for m in before]
