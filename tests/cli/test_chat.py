@@ -208,8 +208,51 @@ def test_on_a_terminal_markdown_is_rendered_and_escapes_stay_text(cli, model):
     with on_terminal("chat", *cli.where) as chat:
         chat.expect("> ")
         chat.type("Hi\n")
-        shown = chat.expect("the end") + chat.expect("\n> ")
+        shown = chat.expect("\x1b[?25h") + chat.expect("the end") + chat.expect("> ")
 
     assert "\x1b[1mstrong\x1b[0m List<int>" in shown
     assert all(text in shown for text in ("line0", "last", "[bold]x[/bold]", "http://example.org"))
     assert not any(text in shown for text in ("```", "\x1b]", "\x1b[2J", "\x9b", "\x07", "\u202e"))
+
+
+def test_on_a_terminal_a_paste_is_one_message_and_a_replys_lines_stay_apart(
+    cli, model, monkeypatch
+):
+    if "libedit" in pytest.importorskip("readline").__doc__:
+        pytest.skip("Only GNU readline knows a paste from typing.")
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    with on_terminal("chat", *cli.where) as chat:
+        chat.expect("> ")
+        chat.type("\x1b[200~roses\nviolets\x1b[201~\n")
+        chat.expect("You said: roses")
+
+        assert "\n" in chat.expect("violets")
+    assert model.last.texts == ["roses\nviolets"]
+
+
+def test_on_a_terminal_in_the_c_locale_accents_arrive_as_typed(cli, model, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    with on_terminal("chat", *cli.where) as chat:
+        chat.expect("> ")
+        chat.type("café 会话\n")
+        chat.expect("You said")
+
+    assert model.last.texts == ["café 会话"]
+
+
+def test_on_a_terminal_a_yes_typed_before_the_question_approves_nothing(cli, model):
+    gate = Gate()
+    cli("agents", "put", "default", "-", input='{"tools":[{"name":"get_date","approval":"user"}]}')
+    model.script(Say(calls=[call("get_date")], gate=gate), "Done.")
+    with on_terminal("chat", *cli.where) as chat:
+        chat.expect("> ")
+        chat.type("When?\n")
+        gate.wait_for_arrival(60)
+        chat.type("y\n")
+        chat.expect("y\r\n")
+        gate.open()
+        chat.expect("[y/N] ")
+        chat.type("no thanks\n")
+        chat.expect("Done.")
+
+    assert "den" in model.last.messages[-1]["content"]

@@ -2,7 +2,9 @@
 
 import contextlib
 import getpass
+import locale
 import queue
+import signal
 import sys
 from typing import Any
 
@@ -21,6 +23,7 @@ from turnkeep.tools.browser import check_url, open_browser, open_url
 Turn = dict[str, Any]
 
 _SHOWN = 200
+_CTRL_C = "interrupt"
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False}
 
 
@@ -37,8 +40,7 @@ class Dialogue:
     def run(self) -> None:
         """Until the input ends. With piped input, the first failure ends it too."""
         if self._is_typed:
-            with contextlib.suppress(ImportError):
-                import readline  # noqa: F401 - gives `input` line editing and history
+            _edit_lines()
         with contextlib.suppress(KeyboardInterrupt) if self._is_typed else contextlib.nullcontext():
             while (line := self._read("> ")) is not None:
                 try:
@@ -73,6 +75,7 @@ class Dialogue:
             try:
                 results = [{"id": call["id"], **self._answer(call)} for call in mine]
             except KeyboardInterrupt:
+                click.echo(err=True)
                 self._conversation.cancel(turn["id"])
                 turn = self._conversation.get_turn(turn["id"])
                 break
@@ -88,37 +91,38 @@ class Dialogue:
 
     def _watch(self, events: Events) -> Turn:
         """Show a turn to its end. Ctrl-C cancels it, and a second one stops waiting for that."""
-        # Events are read on another thread, so that Ctrl-C never lands inside a write.
+        # Events and Ctrl-C share a queue, so that Ctrl-C never lands inside a write or a redraw.
         inbox: queue.SimpleQueue[tuple[str, Turn] | None] = queue.SimpleQueue()
 
         def read() -> None:
             for event in events:
                 inbox.put(event)
 
-        reading = spawn(read)
-        reading.add_done_callback(lambda _: inbox.put(None))
+        def interrupted(*_: object) -> None:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            inbox.put((_CTRL_C, {}))
+
         turn: Turn = {}
         wants_stop = has_asked = has_text = False
+        usual = signal.signal(signal.SIGINT, interrupted)
         try:
-            while True:
-                try:
-                    if wants_stop and turn and not has_asked:
-                        has_asked = True
-                        self._conversation.cancel(turn["id"])
-                    if (event := inbox.get()) is None:
-                        break
-                    name, data = event
-                    turn = data if name in ("turn.started", "turn.finished") else turn
-                    has_text = name == "text.delta" or (has_text and name != "step.started")
-                    self._show(name, data)
-                except KeyboardInterrupt:
-                    if wants_stop:
-                        raise
-                    wants_stop = True
+            reading = spawn(read)
+            reading.add_done_callback(lambda _: inbox.put(None))
+            for name, data in iter(inbox.get, None):
+                turn = data if name in ("turn.started", "turn.finished") else turn
+                has_text = name == "text.delta" or (has_text and name != "step.started")
+                wants_stop |= name == _CTRL_C
+                if wants_stop and turn and not has_asked:
+                    has_asked = True
+                    self._conversation.cancel(turn["id"])
+                self._show(name, data)
+                if inbox.empty():
+                    self._reply.draw()
             reading.result()
             if turn["reply"] and not has_text:  # A refusal comes in no delta.
                 self._reply.write(turn["reply"])
         finally:
+            signal.signal(signal.SIGINT, usual)
             self._reply.end()
         return self._conversation.get_turn(turn["id"]) if has_asked else turn
 
@@ -155,6 +159,8 @@ class Dialogue:
 
     def _agrees(self, question: str) -> bool:
         """Only a yes agrees. A piped line that is no answer is the next message."""
+        if self._is_typed:
+            _drop_typeahead()
         click.echo(one_line(question), err=True)
         line = self._read("[y/N] ")
         answer = _ANSWERS.get((line or "").strip().lower())
@@ -183,6 +189,25 @@ class Dialogue:
     def _remark(self, text: str, length: int | None = None, fg: str | None = None) -> None:
         self._reply.end()
         click.secho(one_line(text, length), err=True, dim=fg is None, fg=fg)
+
+
+def _edit_lines() -> None:
+    """Give `input` line editing and history, and make a paste of several lines one message."""
+    # In the C locale, readline takes the bytes of an accented letter for editing keys.
+    if locale.getencoding().lower() == "utf-8":
+        with contextlib.suppress(ImportError):
+            import readline
+
+            if "libedit" not in (readline.__doc__ or ""):
+                readline.parse_and_bind("set enable-bracketed-paste on")
+
+
+def _drop_typeahead() -> None:
+    """What was typed before a question was shown is no answer to it."""
+    with contextlib.suppress(ImportError):
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
 def _as_call(call: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 from markdown_it import MarkdownIt
-from rich.console import Console, ConsoleOptions
+from rich.console import Console, ConsoleOptions, Group
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import Segment
@@ -29,6 +29,9 @@ class PlainReply:
         click.echo(inert(text.removesuffix("\r")), nl=False)
         self._is_open = True
 
+    def draw(self) -> None:
+        """Nothing waits to be drawn."""
+
     def end(self) -> None:
         if self._is_open:
             click.echo()
@@ -47,14 +50,21 @@ class MarkdownReply:
         if self._live is None:
             self._live = Live(
                 console=self._console,
-                get_renderable=lambda: _Block(self._text, tail=self._console.height - 2),
-                refresh_per_second=12,
+                # The cursor rests on an empty line, or the echo of Ctrl-C would wrap a full one.
+                get_renderable=lambda: Group(_Block(self._text, self._console.height - 2), ""),
+                # A redraw from rich's own thread, in the middle of a print, leaves stale lines.
+                auto_refresh=False,
                 transient=True,
             )
             self._live.start()
         self._text += text
         if "\n" in text:
             self._print_finished()
+
+    def draw(self) -> None:
+        """Show the block that is being written."""
+        if self._live is not None:
+            self._live.refresh()
 
     def end(self) -> None:
         if self._live is not None:
@@ -79,6 +89,10 @@ class _Block:
         # A link shows its address, so that it cannot pass for another.
         self._markdown = Markdown("", hyperlinks=False)
         self._markdown.parsed = _PARSER.parse(inert(text))
+        for token in self._markdown.parsed:
+            for part in token.children or ():
+                if part.type == "softbreak":  # A model means its line ends, as in a poem.
+                    part.type = "hardbreak"
         self._tail = max(tail, 0)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
