@@ -16,7 +16,7 @@ from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.reading import Document, ExportedTenant, Found, read_messages, read_sessions
 from turnkeep.cli.scanning import Scanner, Unreadable
 from turnkeep.cli.terminal import Progress, counted, note, one_line, say
-from turnkeep.cli.where import Where, where_options
+from turnkeep.cli.where import Where, in_bulk, where_options
 from turnkeep.core import ids, sessions, transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.head import read_head
@@ -73,7 +73,7 @@ def import_(
     importer = _Importer(backend, width=1 if where.is_embedded else _TOGETHER, **how)
     try:
         for name in files or ["-"]:
-            with click.open_file(name, "rb") as file:
+            with click.open_file(name, "rb") as file, in_bulk(backend.store):
                 importer.read("stdin" if name == "-" else name, Scanner(file), session_id)
     finally:
         say(importer.summary())

@@ -18,7 +18,7 @@ from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.terminal import Progress, confirm, counted, note
 from turnkeep.cli.usage import whole_report
 from turnkeep.cli.users import outwait_caches
-from turnkeep.cli.where import Where, where_options
+from turnkeep.cli.where import Where, in_bulk, where_options
 from turnkeep.core import erasure
 from turnkeep.core.listing import all_sessions
 
@@ -69,5 +69,6 @@ def erase(where: Where, tenant: str, yes: bool) -> None:
         if lock_out(store, tenant):
             outwait_caches()
         erase_tenant_records(store, tenant)
-        erasure.erase(backend, tenant, None)
+        with in_bulk(store):
+            erasure.erase(backend, tenant, None)
     note(f"Erased {what}.")

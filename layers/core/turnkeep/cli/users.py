@@ -12,7 +12,7 @@ from turnkeep.cli import options
 from turnkeep.cli.exporting import write_export
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.terminal import Progress, confirm, counted, note
-from turnkeep.cli.where import Where, where_options
+from turnkeep.cli.where import Where, in_bulk, where_options
 from turnkeep.core import erasure
 from turnkeep.core.listing import all_sessions
 
@@ -48,7 +48,8 @@ def erase(where: Where, user: str, tenant: str, yes: bool) -> None:
     with Progress(f"Erasing {count}"):
         if Tokens(backend.store).revoke_user(tenant, user):
             outwait_caches()
-        erasure.erase(backend, tenant, user)
+        with in_bulk(backend.store):
+            erasure.erase(backend, tenant, user)
     note(f"Erased {what}.")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -122,6 +122,13 @@ class Where:
 
             note(error.message)
             return MemoryStore()
+
+
+def in_bulk(store: "Store") -> AbstractContextManager[None]:
+    """Spare the embedded store a wait for the disk at each write, in work that can be run again."""
+    from turnkeep.stores import SqliteStore
+
+    return store.in_bulk() if isinstance(store, SqliteStore) else nullcontext()
 
 
 def where_options(*, stack: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
