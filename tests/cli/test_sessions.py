@@ -167,3 +167,9 @@ def test_a_dash_as_the_output_is_standard_output(cli):
 
     assert cli.exported("-o", "-") == cli.exported() != []
     assert not Path("-").exists()
+
+
+def test_an_export_into_a_read_only_folder_names_the_folder(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)  # Even for root.
+
+    assert f"folder {tmp_path}." in cli("sessions", "export", "-o", "out.jsonl", code=1).stderr

@@ -1,5 +1,6 @@
 """Output. Text from users, models and tools is shown, and never obeyed by the terminal."""
 
+import os
 import re
 import sys
 import threading
@@ -159,6 +160,8 @@ def _replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if not path.parent.is_dir():
         raise click.ClickException(f"There is no folder {path.parent}.")
+    if not os.access(path.parent, os.W_OK):
+        raise click.ClickException(f"You may not write in the folder {path.parent}.")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.touch(0o600)
