@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+from botocore.exceptions import ClientError
 
 from tests.support.stores import dump
 from turnkeep.accounts.providers import ProviderConfig, Providers
@@ -95,3 +96,26 @@ def test_a_rotated_secret_is_picked_up_in_five_minutes(aws, clock):
     assert secrets.read("key") == "old"
     clock.now += SECRET_SECONDS
     assert secrets.read("key") == "new"
+
+
+def test_a_secret_is_read_in_the_region_of_its_arn(aws):
+    elsewhere = aws_client("secretsmanager", region_name="ap-southeast-2")
+
+    assert read_secret(elsewhere.create_secret(Name="far", SecretString="key")["ARN"]) == "key"
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "retryable"),
+    [("ThrottlingException", 400, True), ("Internal", 500, True), ("AccessDenied", 400, False)],
+)
+def test_only_a_passing_failure_to_read_a_secret_is_retryable(monkeypatch, code, status, retryable):
+    class Refusing:
+        def get_secret_value(self, **_):
+            reply = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+            raise ClientError(reply, "GetSecretValue")
+
+    monkeypatch.setattr("turnkeep.clients.aws_client", lambda *_, **__: Refusing())
+
+    with pytest.raises(TurnkeepError, match=code) as failed:
+        read_secret("refused")
+    assert failed.value.retryable is retryable

@@ -1,5 +1,6 @@
 """Secrets that the operator keeps in Secrets Manager or Parameter Store."""
 
+import re
 import time
 
 from turnkeep.accounts.cache import Cache, Clock
@@ -33,17 +34,25 @@ def fetch_secret(reference: str) -> str:
 
     from turnkeep.clients import aws_client
 
-    in_parameter_store = reference.startswith("/") or reference.split(":")[2:3] == ["ssm"]
+    arn = re.match(r"arn:[\w-]+:(?P<service>\w+):(?P<region>[\w-]+):", reference)
+    in_parameter_store = arn["service"] == "ssm" if arn else reference.startswith("/")
     try:
         client = aws_client(
-            "ssm" if in_parameter_store else "secretsmanager", connect_timeout=3, read_timeout=5
+            "ssm" if in_parameter_store else "secretsmanager",
+            region_name=arn and arn["region"],
+            # Every attempt must fit in a function's 29 s.
+            connect_timeout=2,
+            read_timeout=3,
+            retries={"mode": "standard", "total_max_attempts": 3},
         )
         if in_parameter_store:
             text = client.get_parameter(Name=reference, WithDecryption=True)["Parameter"]["Value"]
         else:
             text = client.get_secret_value(SecretId=reference).get("SecretString", "")
     except ClientError as error:
-        raise _unreadable(error.response["Error"]["Code"], retryable=False) from error
+        code = error.response["Error"]["Code"]
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        raise _unreadable(code, retryable=code == "ThrottlingException" or status >= 500) from error
     except BotoCoreError as error:
         raise _unreadable(type(error).__name__, retryable=True) from error
     if not text.strip():
