@@ -9,8 +9,12 @@ from tests.support.conversations import assistant, calling, image, result, round
 from tests.support.scripted import Fail, Say, ScriptedModel, call
 from turnkeep.core import history, sessions
 from turnkeep.core.context import MEDIA_LEFT_OUT
+from turnkeep.core.head import read_head
+from turnkeep.core.preview import preview
+from turnkeep.core.records import TurnRequest
 from turnkeep.errors import TooLarge
 from turnkeep.rules.messages import has_media
+from turnkeep.rules.tokens import count_message
 from turnkeep.rules.usage import Usage
 from turnkeep.rules.window import apply_sliding_window
 from turnkeep.tools import tool
@@ -209,3 +213,14 @@ def test_a_link_that_has_expired_does_not_end_the_session():
     assert app.send("and?").reply == "OK"
     assert app.model.last.texts == [f"look\n{MEDIA_LEFT_OUT}", "A cat.", "and?"]
     assert "Bad image" in app.send([user([link])]).record.error["message"]
+
+
+def test_what_stands_in_for_missing_results_counts_towards_the_ceiling():
+    unanswered = [
+        message
+        for n in range(40)
+        for message in (user(f"q{n}"), calling(*(f"c{n}_{i}" for i in range(5)), name="f"))
+    ]
+    app = holding(unanswered, max_context_tokens=3000)
+    shown = preview(app.backend, read_head(app.backend, app.address()), TurnRequest([user("hi")]))
+    assert sum(map(count_message, shown["messages"])) <= shown["tokens"]["total"] <= 3000

@@ -239,3 +239,14 @@ def test_a_clear_or_a_delete_drops_the_queue_but_not_what_is_sent_after(app, rem
     queue(app, "first"), queue(app, "second")
     app.work()
     assert app.texts() == ["after", "OK"]
+
+
+@pytest.mark.parametrize("drop", [sessions.clear, sessions.delete])
+def test_turns_that_are_dropped_with_their_history_get_a_notice(app, drop):
+    done = queue(app, "zero")
+    app.work()
+    dropped = [queue(app, "one"), queue(app, "two")]
+    drop(app.backend, app.address())
+    app.work()
+    told = sorted((notice["turn_id"], notice["status"]) for notice in app.notices)
+    assert told == sorted([(done, "completed"), *((each, "cancelled") for each in dropped)])

@@ -177,3 +177,8 @@ def test_streams_at_once_do_not_mix(app):
     app.model.default = lambda request: Say(pieces=[request.text] * 20, pace=0.001)
     heard = at_once(lambda n: text(app.start(f"{n},", f"s{n}", stream=True).events()), 50)
     assert heard == [f"{n}," * 20 for n in range(50)]
+
+
+def test_a_follower_is_shown_the_start_of_the_question(app):
+    started, *_ = streamed(app, "why " * 1000)
+    assert [m["content"] for m in started.data["messages"]] == ["why " * 250 + "…"]
