@@ -1,0 +1,23 @@
+"""Promise 4: a session is always usable."""
+
+import traceback
+
+from turnkeep.errors import InvalidRequest, TurnkeepError
+
+
+def requests_are_valid(history):
+    for call in history.model_calls:
+        if call.refusal:
+            yield f"a provider would refuse what {call.by} sent: {call.refusal}"
+
+
+def only_stated_errors(history):
+    for request in history.requests:
+        error = request.error
+        # A rewind may name a round that another has just removed.
+        is_blamed = isinstance(error, InvalidRequest) and request.kind != "rewind"
+        if error and (is_blamed or not isinstance(error, TurnkeepError)):
+            yield f"{request} raised {''.join(traceback.format_exception(error)[-4:])}"
+        is_last = request.kind == "send" and request.details.get("is_last")
+        if is_last and not (request.answer and request.answer["status"] == "completed"):
+            yield f"once all was calm, {request} gave {error or request.answer!r}"

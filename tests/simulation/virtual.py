@@ -1,0 +1,134 @@
+"""Puts the package's threads, locks, clocks and randomness under a scheduler and a seed."""
+
+import concurrent.futures
+import queue
+import random
+import secrets
+import sys
+import threading
+import time
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
+
+import botocore.endpoint
+from greenlet import getcurrent
+
+from turnkeep.core import threads
+from turnkeep.stores import dynamo
+
+_PACKAGES = tuple(f"turnkeep.{name}" for name in ("core", "accounts", "stores", "tools.remote"))
+
+
+class Event:
+    def __init__(self, scheduler):
+        self._scheduler, self._waiting, self._is_set = scheduler, [], False
+
+    def is_set(self):
+        return self._is_set
+
+    def set(self):
+        self._is_set = True
+        self._scheduler.wake(self._waiting)
+
+    def wait(self, timeout=None):
+        if not self._is_set:
+            self._scheduler.wait([self._waiting], timeout)
+        return self._is_set
+
+
+class Lock:
+    """Reentrant, and so also good for a plain lock."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self._waiting, self._holds = scheduler, [], []
+
+    def __enter__(self):
+        while self._holds and self._holds[0] is not getcurrent():
+            self._scheduler.wait([self._waiting])
+        self._holds.append(getcurrent())
+
+    def __exit__(self, *_):
+        self._holds.pop()
+        self._scheduler.wake(self._waiting)
+
+
+class Queue:
+    def __init__(self, scheduler):
+        self._scheduler, self._waiting, self._items = scheduler, [], deque()
+
+    def put(self, item):
+        self._items.append(item)
+        self._scheduler.wake(self._waiting)
+
+    def get(self, timeout=None):
+        if not self._items:
+            self._scheduler.wait([self._waiting], timeout)
+        if not self._items:
+            raise queue.Empty
+        return self._items.popleft()
+
+
+class Future(concurrent.futures.Future):
+    def __init__(self, scheduler):
+        super().__init__()
+        self._scheduler, self.waiting = scheduler, []
+        self.add_done_callback(lambda done: scheduler.wake(done.waiting))
+
+    def result(self, timeout=None):
+        _wait(self._scheduler, [self], timeout)
+        return super().result(0)
+
+    def exception(self, timeout=None):
+        _wait(self._scheduler, [self], timeout)
+        return super().exception(0)
+
+
+def _wait(scheduler, futures, timeout=None, return_when=None):
+    if not any(future.done() for future in futures):
+        scheduler.wait([future.waiting for future in futures], timeout)
+
+
+def install(patch, scheduler, rng):
+    """Replace these names in each module of the package that has imported one."""
+
+    def spawn(work, *arguments):
+        future = Future(scheduler)
+        resolve = partial(threads._resolve, partial(work, *arguments), future)
+        scheduler.start(resolve, scheduler.process, rng.expovariate(5000))
+        return future
+
+    def now():
+        return scheduler.now
+
+    clocks = SimpleNamespace(
+        time=scheduler.clock, monotonic=now, perf_counter=now, sleep=scheduler.sleep
+    )
+    tokens = SimpleNamespace(
+        token_hex=lambda size: rng.randbytes(size).hex(),
+        token_urlsafe=lambda size: rng.randbytes(size).hex(),
+        randbelow=rng.randrange,
+    )
+    lock = partial(Lock, scheduler)
+    locks = SimpleNamespace(Lock=lock, RLock=lock, Event=partial(Event, scheduler))
+    queues = SimpleNamespace(SimpleQueue=partial(Queue, scheduler), Empty=queue.Empty)
+    everywhere = {"time": (time, clocks), "random": (random, rng), "secrets": (secrets, tokens)}
+    # Outside the core, no lock is held across a call that gives way.
+    in_core = everywhere | {
+        "threading": (threading, locks),
+        "queue": (queue, queues),
+        "spawn": (threads.spawn, spawn),
+        "Future": (concurrent.futures.Future, partial(Future, scheduler)),
+        "wait": (concurrent.futures.wait, partial(_wait, scheduler)),
+    }
+    for path, module in list(sys.modules.items()):
+        if path.startswith(_PACKAGES):
+            for name, (real, fake) in (in_core if ".core" in path else everywhere).items():
+                if getattr(module, name, None) is real:
+                    patch.setattr(module, name, fake)
+    patch.setattr(botocore.endpoint, "time", clocks)
+    patch.setattr(dynamo, "_in_parts", _one_part_at_a_time)
+
+
+def _one_part_at_a_time(work, things, size):
+    return [work(things[start : start + size]) for start in range(0, len(things), size)]
