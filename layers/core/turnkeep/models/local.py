@@ -4,6 +4,8 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -48,7 +50,8 @@ class LocalModel:
             self._runner = mistralrs.Runner(mistralrs.Which.Plain(model_id=_folder(name)))
         except ImportError:
             raise ModelError(
-                "The local model needs an extra: pip install 'turnkeep[local]'.", retryable=False
+                "The local model needs an extra. In turnkeep's clone, run: pip install '.[local]'",
+                retryable=False,
             ) from None
         except Exception as error:
             raise ModelError(
@@ -112,7 +115,10 @@ def _folder(name: str) -> str:
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "*.jinja", "*.safetensors"]
-    return str(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    fetch = partial(snapshot_download, name, allow_patterns=wanted, ignore_patterns=["*/*"])
+    with suppress(FileNotFoundError):  # A whole copy needs no network, and shows no progress bar.
+        return str(fetch(local_files_only=True))
+    return str(fetch())
 
 
 def _next(chunks: SimpleQueue[Any], deadline: float) -> Any:
