@@ -12,6 +12,9 @@ from turnkeep.tools import tool
 # Without these, Chromium calls its maker's servers.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
+# With no graphics card, drawing an animation slows everything else.
+_DESKTOP = {"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"}
+
 expect.set_options(timeout=20_000)
 
 
@@ -65,6 +68,14 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=_QUIET)
 
 
+@pytest.fixture(scope="package")
+def desktop(browser):
+    """One window for all tests, since each costs time. The console stores nothing outside a tab."""
+    window = browser.new_context(**_DESKTOP)
+    window.new_page()  # A window closes with its last tab.
+    return window
+
+
 @pytest.fixture
 def refunds():
     return []
@@ -87,20 +98,17 @@ def server(start_server, refunds):
 
 
 @pytest.fixture
-def new_console(browser, server):
+def new_console(browser, desktop, server):
     made = []
 
-    def make(beside=None, **device):
-        """A tab in a new browser profile, or in that of the console `beside`."""
-        # With no graphics card, drawing an animation slows everything else.
-        device = {"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"} | device
-        context = beside.page.context if beside else browser.new_context(**device)
+    def make(**device):
+        context = browser.new_context(**_DESKTOP | device) if device else desktop
         made.append(Console(context.new_page(), server))
         return made[-1]
 
     yield make
     for console in made:
-        console.page.context.close()
+        console.page.close()
     assert [fault for console in made for fault in console.faults] == []
 
 

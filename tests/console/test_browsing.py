@@ -117,6 +117,15 @@ def test_a_phone_gets_one_pane_at_a_time_and_no_sideways_scroll(new_console, pro
     expect(phone.box).to_be_visible()
 
 
+def test_the_editor_opens_in_sight(new_console, seed):
+    seed(messages=[{"role": "user", "content": "Go"}, {"role": "assistant", "content": "a\n" * 20}])
+    phone = new_console(viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True)
+    phone.open("s").button("Edit").tap()
+    two_frames = "async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }"
+    phone.page.evaluate(two_frames)
+    expect(phone.page.get_by_label("Edited message")).to_be_in_viewport(ratio=0.9)
+
+
 def test_colours_follow_the_system(console):
     body = console.open().page.locator("body")
     expect(body).to_have_css("background-color", "rgb(255, 255, 255)")

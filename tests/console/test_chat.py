@@ -114,6 +114,13 @@ def test_a_photo_larger_than_a_request_is_shrunk(console, attach):
     expect(console.questions.get_by_role("img")).to_have_js_property("naturalWidth", 2048)
 
 
+def test_a_message_that_fills_a_page_is_shown_with_its_reply(console, seed):
+    url = f"data:image/png;base64,{base64.b64encode(png(1000, 600)).decode()}"
+    photo = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    seed(messages=[photo, {"role": "assistant", "content": "Noise."}])
+    expect(console.open("s").questions.get_by_role("img")).to_be_visible()
+
+
 def test_a_file_that_is_no_image_is_refused_by_name(console, attach):
     console.open().box.fill("Look")
     attach("notes.png", b"plain text")

@@ -43,7 +43,7 @@ def test_another_tab_follows_a_turn_and_shows_each_step_once(console, server, se
 
 def test_an_open_tab_follows_what_another_sends(console, new_console, seed, gate):
     seed(rounds=1)
-    other = new_console(beside=console).open("s")
+    other = new_console().open("s")
     console.open("s").send("Count")
     expect(other.replies).to_have_text(["a1", "one two"])
     expect(other.questions).to_have_text(["q1", "Count"])

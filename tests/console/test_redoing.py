@@ -1,5 +1,6 @@
 """Regenerate, edit and fork, which lose nothing if they do not go through."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.provider import Fail, Gate, Say, call
@@ -76,14 +77,28 @@ def test_a_fork_opens_and_back_returns_to_its_parent(console, seed):
     console.expect_chat(["q1", "q2"], ["a1", "a2"])
 
 
-def test_a_failed_edit_gives_a_token_every_round_in_a_copy(console, server, seed):
-    seed(rounds=2, client=(ann := server.as_user("ann")), title="Plans")
+@pytest.mark.parametrize("title", [None, "Plans"])
+def test_a_failed_edit_gives_a_token_every_round_back(console, server, seed, title):
+    seed(rounds=2, client=(ann := server.as_user("ann")), title=title, system="Be brief.")
+    before = histories(ann)
     server.provider.script(Fail(400))
     replace_first_round(console.open("s", key=server.new_token("ann", manage=True)))
     expect(console.box).to_have_value("new")
-    console.page.get_by_role("link", name="Open the copy").click()
     console.expect_chat(["q1", "q2"], ["a1", "a2"])
-    assert histories(ann)["Earlier: Plans"] == ["q1", "a1", "q2", "a2"]
+    assert histories(ann) == before
+    assert ann.get("/v1/sessions/s").json()["system"] == "Be brief."
+
+
+def test_a_copy_that_was_changed_does_not_take_the_sessions_place(console, server, seed):
+    seed(rounds=2, client=(ann := server.as_user("ann")))
+    server.provider.script(Say("one", gate=(gate := Gate()), after=1, cut="error"))
+    console.open("s", key=server.new_token("ann", manage=True)).button("Regenerate").click()
+    expect(console.replies).to_have_text(["a1", "one"])
+    (copy,) = {session["id"] for session in ann.get("/v1/sessions").json()["data"]} - {"s"}
+    ann.post(f"/v1/sessions/{copy}/clear").raise_for_status()
+    gate.open()
+    expect(console.box).to_have_value("q2")
+    console.expect_chat(["q1"], ["a1"])
 
 
 def test_a_stopped_regenerate_leaves_the_old_reply_in_a_copy(console, server, seed):
@@ -94,6 +109,8 @@ def test_a_stopped_regenerate_leaves_the_old_reply_in_a_copy(console, server, se
     console.button("Stop").click()
     expect(console.sessions.filter(has_text="Earlier: q1")).to_be_visible()
     assert histories(server.client) == {"q1": ["q1", "one"], "Earlier: q1": ["q1", "a1"]}
+    console.page.get_by_role("link", name="Open the copy").click()
+    console.expect_chat(["q1"], ["a1"])
 
 
 def test_the_copy_stays_through_a_reload_and_an_approval_and_then_goes(console, server, seed):

@@ -129,7 +129,8 @@ export class Conversation {
         location.hash = linkTo(id);
       } else {
         const spare = await this.#rewind(round - 1, seen);
-        sent = { ...again, replaces: { round, spare, isEdit: Boolean(message) } };
+        const { title } = this.session;
+        sent = { ...again, replaces: { round, spare, title, isEdit: Boolean(message) } };
       }
     });
     if (sent) this.#work(() => this.#deliver(sent));
@@ -232,17 +233,17 @@ export class Conversation {
   /** Undo a send that stored nothing: the rounds that it replaced, and the text that was typed. */
   async #takeBack({ replaces }, input) {
     this.spare = replaces?.spare ?? null;
-    const mayRestore = replaces && !this.#unsure && !this.me.by_token;
-    const isRestored = mayRestore && (await this.#restore(replaces).catch(() => false));
+    const isRestored =
+      replaces && !this.#unsure && (await this.#restore(replaces).catch(() => false));
     this.#closed.signal.throwIfAborted();
     forget(this.#outbox);
     if (isRestored && !replaces.isEdit) return;
     for (const message of input.toReversed()) this.#view("giveBack", message.content);
   }
 
-  async #restore({ round, spare }) {
-    if (!(await restoreFromSpare(this.#api, spare, this.id, round))) return false;
-    await this.#discard(spare);
+  async #restore(replaces) {
+    if (!(await restoreFromSpare(this.#api, this.me, this.id, replaces))) return false;
+    await this.#discard(replaces.spare);
     await this.#read();
     return true;
   }

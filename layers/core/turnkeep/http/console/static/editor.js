@@ -52,6 +52,7 @@ export function openEditor(message, content, laterRounds, onSend) {
     el("div.buttons", {}, button("Cancel", close), choices),
   );
   message.append(form);
+  form.scrollIntoView({ block: "nearest" });
   box.focus();
   box.setSelectionRange(box.value.length, box.value.length);
 }

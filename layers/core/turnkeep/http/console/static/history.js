@@ -26,8 +26,14 @@ export class History {
 
   /** Read the newest page. What was read before stays, if that page joins on to it. */
   async readNewest() {
-    const page = await this.#page(NEWEST);
     const known = new Map(this.messages.map((message) => [message.id, message]));
+    const page = await this.#page(NEWEST);
+    // Images cut a page short. It should still reach the last question, or what is on the screen.
+    const reaches = (message) => (known.size ? known.has(message.id) : message.role === "user");
+    while (page.next_cursor && page.data.length < NEWEST && !page.data.some(reaches)) {
+      const older = await this.#page(NEWEST - page.data.length, page.next_cursor);
+      [page.data, page.next_cursor] = [[...older.data, ...page.data], older.next_cursor];
+    }
     const joint = this.messages.findIndex((message) => message.id === page.data[0]?.id);
     const joins = joint >= 0 && page.next_cursor !== null;
     // A message that is the same object as before is not drawn again.

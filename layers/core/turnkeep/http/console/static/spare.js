@@ -18,7 +18,7 @@ export async function makeSpare(api, session) {
 /** Delete the copy, unless someone has since used it. Resolves to whether it is gone. */
 export async function discardSpare(api, spare) {
   try {
-    if ((await api.get(sessionPath(spare.id))).updated_at !== spare.updated_at) return false;
+    if (!(await isUntouched(api, spare))) return false;
     await api.call("DELETE", sessionPath(spare.id));
     return true;
   } catch (error) {
@@ -26,12 +26,29 @@ export async function discardSpare(api, spare) {
   }
 }
 
-/** Give a session back its rounds from `round` on. Only an API key may add a model's words. */
-export async function restoreFromSpare(api, spare, sessionId, round) {
-  const history = new History(api, spare.id);
-  await history.readNewest();
-  const messages = await history.fromRound(round);
-  if ((await api.get(sessionPath(sessionId))).rounds !== round - 1) return false;
-  await api.call("POST", sessionPath(sessionId, "/messages"), { messages });
+/**
+ * Give a session back its `title` and its rounds from `round` on, unless it or the copy has been
+ * used since. Resolves to whether it did.
+ */
+export async function restoreFromSpare(api, me, id, { spare, round, title }) {
+  if (!(await isUntouched(api, spare))) return false;
+  const now = await api.get(sessionPath(id));
+  if (now.rounds !== round - 1 || now.active_turn_id) return false;
+  if (!me.by_token) {
+    const history = new History(api, spare.id);
+    await history.readNewest();
+    const messages = await history.fromRound(round);
+    await api.call("POST", sessionPath(id, "/messages"), { messages });
+    return true;
+  }
+  // A token may not add a model's words, but it may fork the copy into the session's place.
+  await api.call("DELETE", sessionPath(id));
+  await api.call("POST", sessionPath(spare.id, "/fork"), { id });
+  const untitled = await api.call("PATCH", sessionPath(id), { title: null });
+  if (untitled.title !== title) await api.call("PATCH", sessionPath(id), { title });
   return true;
+}
+
+async function isUntouched(api, spare) {
+  return (await api.get(sessionPath(spare.id))).updated_at === spare.updated_at;
 }

@@ -31,7 +31,9 @@ export class Transcript {
       if (!this.#staysAtEnd && isUpward && scrollTop < clientHeight / 2) this.#readOlder();
     });
     // Images, fonts and a phone's keyboard all change sizes after a drawing.
-    const sizes = new ResizeObserver(() => this.#staysAtEnd && this.toEnd());
+    const sizes = new ResizeObserver(() => {
+      if (this.#staysAtEnd && !this.#rounds.querySelector(".editor")) this.toEnd();
+    });
     sizes.observe(this.#rounds);
     sizes.observe(this.#scroller);
     // What the reader unfolds should stay under their eyes.
