@@ -27,8 +27,6 @@ def check_described(response):
             break
     else:
         return
-    if response.status_code == 500:
-        return
     described = operation["responses"][str(response.status_code)]
     if "$ref" in described:
         described = DOCUMENT["components"]["responses"][described["$ref"].rpartition("/")[2]]

@@ -1,28 +1,12 @@
 """Two server processes on one store, as two Lambdas are."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
 from tests.http.answers import every_page, ok
+from tests.http.processes import serving
 from tests.support.provider import FakeProvider, Say
-from tests.support.server import new_client
-
-SERVE = """
-import sys
-from turnkeep.environment import Environment
-from turnkeep.http.local import LocalServer
-from turnkeep.stores import SqliteStore
-
-with LocalServer(SqliteStore(sys.argv[1]), Environment.read().provider, port=0) as server:
-    server.deployment.authenticator.keys.register("default", "key")
-    print(server.url, flush=True)
-    sys.stdin.read()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -33,15 +17,10 @@ def model():
 
 @pytest.fixture(scope="module")
 def clients(model, tmp_path_factory):
-    command = [sys.executable, "-c", SERVE, tmp_path_factory.mktemp("shared") / "store.db"]
-    environment = os.environ | {"OPENAI_BASE_URL": model.url, "TURNKEEP_MODEL": "m"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with ExitStack() as stack:
-        both = [
-            stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
-            for _ in range(2)
-        ]
-        yield [stack.enter_context(new_client(p.stdout.readline().strip(), "key")) for p in both]
+    folder = tmp_path_factory.mktemp("shared")
+    variables = {"OPENAI_BASE_URL": model.url, "TURNKEEP_MODEL": "m"}
+    with serving(folder, **variables) as (one, _), serving(folder, **variables) as (other, _):
+        yield one, other
 
 
 def send_at_once(clients, session, texts, **headers):

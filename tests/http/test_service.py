@@ -3,7 +3,7 @@
 import pytest
 import schemathesis
 
-from tests.http.answers import ok, refusal
+from tests.http.answers import every_page, ok, refusal
 from tests.http.conftest import DOCUMENT
 from turnkeep.http.native.service import OPENAPI_FILE
 from turnkeep.http.openapi import describe
@@ -91,3 +91,10 @@ def test_only_listed_origins_may_read_answers_errors_and_streams(
     if allowed:
         assert "PATCH" in preflight.headers["access-control-allow-methods"]
         assert "idempotency-key" in preflight.headers["access-control-allow-headers"]
+
+
+def test_tools_are_paged_as_every_list_is(server):
+    whole = ok(server.client.get("/v1/tools"))["data"]
+
+    assert ok(server.client.get("/v1/tools?limit=1"))["data"] == whole[:1] != whole
+    assert list(every_page(server.client, "/v1/tools", limit=1)) == whole

@@ -69,8 +69,9 @@ def test_an_empty_id_does_not_reach_the_parent_route(client, server, method, pat
     assert len(server.texts("s")) == 4
 
 
-def test_a_user_of_any_script_has_sessions_of_their_own(server):
-    ok(server.send("s", client=server.as_user("木子")))
+@pytest.mark.parametrize("header", ["木子", "UTF-8''%E6%9C%A8%E5%AD%90"])
+def test_a_user_of_any_script_has_sessions_of_their_own(server, header):
+    ok(server.send("s", client=server.as_user(header)))
 
     assert [session["user"] for session in every_page(server.client, S, user="*")] == ["木子"]
     assert not list(every_page(server.client, S))
@@ -157,3 +158,26 @@ def test_a_message_is_changed_and_removed(client, server):
     assert (changed["content"], changed["feedback"]) == ("edited", {"rating": 1})
     ok(client.delete(path), 204)
     assert server.texts("s") == ["a1", "q2", "a2"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "named"),
+    [
+        ("DELETE", "/s?user=ann", None, "user"),
+        ("POST", "/s/clear", {"through_round": 1}, "through_round"),
+        ("POST", "/s/turns?stream=true", {"content": "Hi"}, "stream"),
+    ],
+)
+def test_input_that_a_route_does_not_take_is_refused_and_not_ignored(
+    client, server, method, path, body, named
+):
+    response = client.request(method, f"{S}{path}", json=body)
+
+    assert ok(response, 400)["error"]["param"] == named
+    assert server.texts("s") == ["q1", "a1", "q2", "a2"]
+
+
+def test_a_new_session_takes_null_for_what_is_optional(server):
+    body = dict.fromkeys(["id", "agent", "title", "metadata", "messages"])
+
+    assert ok(server.client.post(S, json=body), 201)["agent"] == "default"

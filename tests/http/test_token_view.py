@@ -6,6 +6,7 @@ from tests.http.answers import every_page, ok, refusal
 from tests.support.provider import Call, Fail, Say, call
 from tests.support.server import read_events
 from turnkeep import tool
+from turnkeep.rules.limits import MB
 
 S = "/v1/sessions/s"
 LOCATE = {"name": "locate", "client": True, "description": "Where the user is."}
@@ -91,12 +92,23 @@ def test_a_chains_steps_are_hidden(server, token):
     assert turn["reply"] == "The answer"
 
 
-def test_what_a_provider_quotes_in_an_error_is_hidden(server, token):
-    server.provider.default = Fail(400, "Bad prompt: SECRET")
+@pytest.mark.parametrize(
+    ("code", "refused"),
+    [(None, (502, "model_error")), ("context_length_exceeded", (413, "too_large"))],
+)
+def test_what_a_provider_quotes_in_an_error_is_hidden(server, token, code, refused):
+    server.provider.default = Fail(400, "Bad prompt: SECRET", code)
 
     plain, streamed = (server.send("s", client=token, stream=stream) for stream in (False, True))
+    responses = [
+        token.post("/v1/responses", json={"input": "Hi", "stream": stream, "store": store})
+        for stream in (False, True)
+        for store in (False, True)
+    ]
 
-    assert refusal(plain) == (502, "model_error")
+    assert refusal(plain) == refused
+    assert all('"error":{' in response.text for response in responses)
+    assert "SECRET" not in "".join(response.text for response in responses)
     turn = f"{S}/turns/{plain.json()['error']['turn_id']}"
     assert "SECRET" not in plain.text + streamed.text + token.get(turn).text
     assert "SECRET" in server.as_user("ann").get(turn).text
@@ -193,7 +205,8 @@ def test_a_token_cannot_touch_a_message_that_it_is_not_shown(server, token):
     (added,) = ok(server.as_user("ann").post(f"{S}/messages", json=rule), 201)["data"]
 
     for method in ("GET", "PATCH", "DELETE"):
-        response = token.request(method, f"{S}/messages/{added['id']}", json={"feedback": 1})
+        body = {"feedback": 1} if method == "PATCH" else None
+        response = token.request(method, f"{S}/messages/{added['id']}", json=body)
         assert refusal(response) == (404, "not_found")
 
 
@@ -201,3 +214,17 @@ def test_a_token_starts_sessions_with_its_own_agent(server):
     ok(server.client.put("/v1/agents/shop", json={}))
 
     assert ok(server.as_token(agents=["shop"]).post("/v1/sessions"), 201)["agent"] == "shop"
+
+
+def test_a_token_cannot_start_a_session_of_another_agent_by_forking_one(server, token):
+    ok(server.client.put("/v1/agents/staff", json={}))
+    ok(server.send("s", client=server.as_user("ann"), agent="staff"))
+
+    assert refusal(token.post(f"{S}/fork")) == (403, "forbidden")
+    assert [session["id"] for session in every_page(token, "/v1/sessions")] == ["s"]
+
+
+def test_a_token_is_told_which_of_our_own_limits_it_passed(server, token):
+    response = server.send("s", "x" * 4 * MB, client=token)
+
+    assert "4 MB" in ok(response, 413)["error"]["message"]

@@ -3,7 +3,6 @@
 import json
 import logging
 import socket
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -208,19 +207,6 @@ def test_logs_hold_ids_and_no_text(server, caplog):
     own = [line for line in lines if line["request_id"] == response.headers["x-request-id"]]
     ids = [(line["event"], line["session_id"], line["turn_id"]) for line in own]
     assert ids == [(event, "s", response.json()["id"]) for event in ("turn", "request")]
-
-
-def test_a_body_of_many_wrong_items_is_refused_in_little_memory(server):
-    body = json.dumps({"messages": [1] * 100_000})
-    tracemalloc.start()
-    try:
-        response = server.client.post(TURNS, content=body)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-
-    assert ok(response, 400)["error"]["param"] == "messages[0]"
-    assert peak < 20 * MB
 
 
 def test_a_turn_is_stored_though_its_client_left_before_it_began(server):

@@ -12,7 +12,7 @@ from waitress.server import TcpWSGIServer
 from waitress.task import ErrorTask
 
 from turnkeep.errors import InvalidRequest, TooLarge, TurnkeepError
-from turnkeep.http.request import body_too_large
+from turnkeep.http.body import body_too_large
 from turnkeep.http.response import JSON
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import to_json

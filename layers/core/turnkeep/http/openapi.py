@@ -29,7 +29,11 @@ _EVENTS = (
     "(a Turn) or, if the stream itself breaks, `error` (a Failure)."
 )
 _HEADERS: dict[str, tuple[str, Json]] = {
-    "X-User-Id": ("The user that an API key acts for; `default` if left out.", {}),
+    "X-User-Id": (
+        "The user that an API key acts for; `default` if left out. Beyond ASCII, send `UTF-8''` "
+        "and the name, percent-encoded.",
+        {},
+    ),
     "Idempotency-Key": (
         "Makes a retry the same request. It belongs to its session, and lasts 7 days.",
         {"minLength": 1, "maxLength": KEY_LENGTH},
@@ -45,6 +49,7 @@ _ERRORS = {
     413: "`too_large`",
     422: "`idempotency_key_reused`",
     429: "`rate_limited` or `budget_exceeded`",
+    500: "`internal_error`",
     502: "`model_error`",
     503: "`storage_unavailable`, `issuer_unavailable` or `interrupted`",
     504: "`model_timeout`",

@@ -6,15 +6,18 @@ import uuid
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from turnkeep.accounts.caller import Caller
 from turnkeep.core.backend import Backend
-from turnkeep.errors import InvalidRequest, TooLarge
-from turnkeep.rules import limits
-from turnkeep.rules.jsontext import parse_json, well_formed
+from turnkeep.errors import InvalidRequest
+from turnkeep.http.body import parse_body
+from turnkeep.rules.jsontext import well_formed
 from turnkeep.rules.names import Address
 from turnkeep.wiring import Deployment
+
+# RFC 8187's mark of a percent-encoded value, since clients and proxies may allow only ASCII.
+_ENCODED = "UTF-8''"
 
 
 class Request:
@@ -56,7 +59,10 @@ class Request:
         """Who is asking. Raises `Unauthorized` for a stranger."""
         scheme, _, credential = self._headers.get("authorization", "").partition(" ")
         bearer = credential.strip() if scheme.lower() == "bearer" else None
-        caller = self.deployment.authenticator.authenticate(bearer, self.header("X-User-Id"))
+        user = self.header("X-User-Id")
+        if user and user.startswith(_ENCODED):
+            user = decoded("X-User-Id", user.removeprefix(_ENCODED))
+        caller = self.deployment.authenticator.authenticate(bearer, user)
         self.facts["tenant"] = caller.tenant
         return caller
 
@@ -85,14 +91,14 @@ class Request:
         """The body, whatever its content type says. No body at all is an empty object."""
         text: str = self._event.get("body") or ""
         is_encoded = self._event.get("isBase64Encoded")
-        body = base64.b64decode(text) if is_encoded else text.encode(errors="surrogatepass")
-        if len(body) > limits.REQUEST_BYTES:
-            raise body_too_large()
-        value = parse_json(body) if body else {}
-        if not isinstance(value, dict):
-            raise InvalidRequest("The body must be a JSON object.")
-        return value
+        return parse_body(
+            base64.b64decode(text) if is_encoded else text.encode(errors="surrogatepass")
+        )
 
 
-def body_too_large() -> TooLarge:
-    return TooLarge(f"A request may be at most 4 MB ({limits.REQUEST_BYTES:,} bytes).")
+def decoded(name: str, text: str) -> str:
+    """The text of a percent-encoded parameter."""
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"`{name}` is not percent-encoded UTF-8.", param=name) from None

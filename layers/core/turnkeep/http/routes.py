@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
-from urllib.parse import unquote
 
 from pydantic import ConfigDict
 
-from turnkeep.errors import InvalidRequest, TurnkeepError
-from turnkeep.http.request import Request
+from turnkeep.errors import TurnkeepError
+from turnkeep.http.request import Request, decoded
 from turnkeep.http.response import Response, json_response
 from turnkeep.rules.schema import Schema
 
@@ -56,6 +55,7 @@ class Route:
     reads: tuple[str, ...] = ()
     streams: bool = False
     may_defer: bool = False
+    closed: bool = False
 
     def schema(self, part: Literal["body", "query"]) -> type[Schema] | None:
         return self.function.__annotations__.get(part)
@@ -68,11 +68,15 @@ class Route:
                 caller.require_key()
             elif self.needs == "manage":
                 caller.require_manage()
-        arguments: dict[str, Any] = {name: _decode(name, text) for name, text in encoded.items()}
+        arguments: dict[str, Any] = {name: decoded(name, text) for name, text in encoded.items()}
         if query := self.schema("query"):
             arguments["query"] = query.parse(request.query)
+        elif self.closed and request.query:
+            Query.parse(request.query)
         if body := self.schema("body"):
             arguments["body"] = body.parse(request.json())
+        elif self.closed and (fields := request.json()):
+            Schema.parse(fields)
         answer = self.function(request, **arguments)
         if isinstance(answer, Response):
             return answer
@@ -89,15 +93,20 @@ class _Options(TypedDict, total=False):
 
 
 class Routes:
-    """A module's routes. `on_error` may answer an error itself; `None` leaves it to the map."""
+    """A module's routes. `on_error` may answer an error itself; `None` leaves it to the map.
 
-    def __init__(self, on_error: ErrorHandler | None = None) -> None:
+    If they are `closed`, a route that takes no query or no body refuses one. Ignored, the `user`
+    of `DELETE …?user=ann` would leave it to delete someone else's session.
+    """
+
+    def __init__(self, on_error: ErrorHandler | None = None, *, closed: bool = False) -> None:
         self.all: list[Route] = []
         self.on_error = on_error
+        self._closed = closed
 
     def __call__(self, method: str, path: str, **options: Unpack[_Options]) -> Callable[[F], F]:
         def add(function: F) -> F:
-            self.all.append(Route(method, path, function, **options))
+            self.all.append(Route(method, path, function, closed=self._closed, **options))
             return function
 
         return add
@@ -116,10 +125,3 @@ def group_at(path: str) -> Routes:
 def group(name: str) -> Routes:
     routes: Routes = import_module(f"turnkeep.http.{name}").routes
     return routes
-
-
-def _decode(name: str, text: str) -> str:
-    try:
-        return unquote(text, errors="strict")
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"`{name}` is not percent-encoded UTF-8.", param=name) from None

@@ -12,7 +12,7 @@ from turnkeep.rules.settings import Settings
 
 AGENT = "/v1/agents/<name>"
 
-routes = Routes()
+routes = Routes(closed=True)
 
 
 class NewAgent(Settings):
@@ -59,10 +59,12 @@ def delete_agent(request: Request, name: str) -> None:
 
 
 @routes("GET", "/v1/tools", needs="key", returns="ToolList")
-def list_tools(request: Request) -> dict[str, Any]:
-    """List the tools that the tenant may use."""
+def list_tools(request: Request, query: Paging) -> dict[str, Any]:
+    """List the tools that the tenant may use, by name."""
     specs = request.deployment.toolbox.list(request.caller.tenant)
-    return {"data": [asdict(spec) for spec in specs], "next_cursor": None}
+    rest = [spec for spec in specs if spec.name > (query.cursor or "")]
+    cursor = rest[query.limit - 1].name if len(rest) > query.limit else None
+    return {"data": [asdict(spec) for spec in rest[: query.limit]], "next_cursor": cursor}
 
 
 def _shown(name: str, settings: Settings) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from turnkeep.rules.schema import Schema
 MESSAGES = "/v1/sessions/<id>/messages"
 MESSAGE = f"{MESSAGES}/<message_id>"
 
-routes = Routes()
+routes = Routes(closed=True)
 
 
 class Append(Schema):

@@ -25,11 +25,10 @@ SESSION = f"{SESSIONS}/<id>"
 
 Round = Annotated[int, Field(ge=0)]
 
-routes = Routes()
+routes = Routes(closed=True)
 
 
 class _About(Settings):
-    agent: Name = DEFAULT
     title: Annotated[str, Field(max_length=limits.TITLE_LENGTH)] | None = None
     metadata: dict[str, Any] | None = None
 
@@ -37,6 +36,7 @@ class _About(Settings):
 class SessionChange(_About):
     """Only what is sent changes. The settings in `inherit` follow the agent again."""
 
+    agent: Name = DEFAULT
     inherit: list[str] = Field(default_factory=list, fail_fast=True)
 
 
@@ -44,6 +44,7 @@ class NewSession(_About):
     """Leading system messages become the setting `system`. The id is a new UUID by default."""
 
     id: Name | None = None
+    agent: Name | None = None
     messages: NewMessages | None = None
 
 
@@ -74,7 +75,7 @@ class _Next(Query):
 def create_session(request: Request, body: NewSession) -> dict[str, Any]:
     """Create a session, empty or with a history."""
     limit_token(request, body.model_fields_set, "id", "agent", "title")
-    named = check_name(body.agent, "agent") if "agent" in body.model_fields_set else None
+    named = None if body.agent is None else check_name(body.agent, "agent")
     agent = Sending(agent=named, agents=request.caller.agents).new_agent
     request.caller.require_agent(agent)
     session = sessions.create(
@@ -158,6 +159,8 @@ def fork_session(request: Request, id: str, body: Fork) -> dict[str, Any]:
     if body.to_user == EVERYONE:
         raise InvalidRequest("`to_user` must name one user, not `*`.", param="to_user")
     address = request.address(id)
+    if request.caller.by_token:
+        request.caller.require_agent(read_head(request.backend, address).agent)
     user = address.user if body.to_user is None else check_name(body.to_user, "to_user")
     to = Address(address.tenant, user, sessions.new_id() if body.id is None else body.id)
     return _shown(request, sessions.fork(request.backend, address, to, body.through_round))

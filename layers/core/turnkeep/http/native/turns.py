@@ -23,7 +23,7 @@ from turnkeep.rules.schema import Schema
 TURNS = "/v1/sessions/<id>/turns"
 TURN = f"{TURNS}/<turn_id>"
 
-routes = Routes()
+routes = Routes(closed=True)
 
 
 class _Running(Schema):

@@ -29,7 +29,7 @@ _PIECE_CHARACTERS = 64 * limits.KB
 # Kept back from a Lambda's time, to hand an erasure to the worker.
 _RESERVE_SECONDS = 8
 
-routes = Routes()
+routes = Routes(closed=True)
 
 
 class _Usage(UsageQuery):
