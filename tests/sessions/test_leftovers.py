@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.backends import TENANT, USER
 from tests.support.conversations import rounds, user
+from tests.support.scripted import call
 from tests.support.stores import dump
 from tests.turns.stage import Link
 from turnkeep.core import erasure, history, sessions
@@ -81,3 +82,25 @@ def test_a_sweep_waits_for_a_transaction_that_queries_see_only_half_of(memory_ap
             sessions.delete(app.backend, app.address())
             app.work()
     assert "secret" not in repr(dump(memory_app.store))
+
+
+@pytest.mark.parametrize(
+    "how", [{"background": True}, {"variables": {"note": LARGE}}], ids=["queued", "with a tool"]
+)
+def test_a_blob_goes_though_the_send_that_made_its_session_failed(memory_app, how):
+    app, link = memory_app, Link(memory_app.store)
+    app.agent(variables={"note": ""}, tools=[{"name": "pick", "client": True}])
+    app.model.script(call("pick"))
+
+    def lose_the_blobs_reply(name, arguments, do):
+        outcome = do()
+        if name == "put_blob":
+            raise StorageUnavailable("No reply.")
+        return outcome
+
+    link.fault = lose_the_blobs_reply
+    with pytest.raises(StorageUnavailable):
+        app.other(store=link).send(LARGE, **how)
+    erasure.erase(app.backend, TENANT, USER)
+    app.clock.advance(20 * 60)
+    assert not is_kept(app)

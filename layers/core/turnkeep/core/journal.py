@@ -166,6 +166,8 @@ class Journal:
 
     def _write(self, values: dict[str, Value], changes: list[Change], *, release: bool) -> None:
         backend, head, record = self.lease.backend, self.lease.head, self.record
+        # Blobs may be written from here on, and only the head leads to them.
+        self.lease.is_provisional = False
         new = self.entries[self._stored :]
         record.first = self.entries[0].position if self.entries else 0
         record.end, record.edits = head.length + len(new), head.edits

@@ -53,7 +53,8 @@ class Lease:
         self.stopped: Future[TurnkeepError | None] = Future()
         self.is_lost = False
         self.on_tick: Callable[[], None] = lambda: None
-        self._created = created
+        # Whether this claim made the session, and nothing has been written for it since.
+        self.is_provisional = created
         self._is_neglected = False
         self._writes = 0
         self._lock = threading.RLock()
@@ -100,7 +101,7 @@ class Lease:
         Raises `ConditionFailed` if one of `changes` does, or if the head's fields named in
         `unchanged`, which others write without the lease, have changed.
         """
-        values, changes, self._created = dict(values), list(changes), False
+        values, changes, self.is_provisional = dict(values), list(changes), False
         if entries:
             puts = self._stage(entries)
             changes += puts + self._overwritten(entries[-len(puts) :])
@@ -137,7 +138,7 @@ class Lease:
                 return
             self._over.set()
             key = self.head.item_key
-            if self._created:
+            if self.is_provisional:
                 # A send that was refused must not leave behind the session that it made.
                 untouched = {"enqueued": None, "revision": None}
                 with contextlib.suppress(ConditionFailed):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from turnkeep.core import jobs
+from turnkeep.core import bodies, jobs
 from turnkeep.core.about import default_title
 from turnkeep.core.backend import Backend
 from turnkeep.core.entries import Entry
@@ -35,7 +35,9 @@ def stage(backend: Backend, head: Head, entries: Iterable[Entry], prefix: str) -
     for batch in _batches(entries):
         count += sum(bool(entry.role) for entry in batch)
         staged.title = staged.title or default_title(batch)
-        is_all = not staged.counts and len(batch) <= _FEW and _size(batch) <= 24 * limits.KB
+        # None may need a blob, which no job would sweep if that write never came.
+        is_small = len(batch) <= _FEW and _size(batch) <= bodies.INLINE_BYTES * 3 // 4
+        is_all = is_small and not staged.counts
         staged.counts = {"length": batch[-1].position, "rounds": batch[-1].round, "count": count}
         if is_all:
             staged.changes = [entry.to_put(store, head) for entry in batch]

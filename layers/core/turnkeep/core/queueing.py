@@ -58,6 +58,7 @@ class Queueing:
         unchanged = head.same("clears", "enqueued", *(("key", "written") if self.key else ()))
         if self.how.check:
             unchanged |= head.same("length", "token")
+        guard = [] if found else self._guard_blob(head)
         changes: list[Change] = [
             Update(head.item_key, head.changes({"enqueued": ticket, "updated": now}), unchanged)
             if found
@@ -67,6 +68,7 @@ class Queueing:
             Put(queue_key(head, ticket), {"turn": record.id}),
             jobs.mark_session(head, "run"),
             *([self.key.to_put(head, record.id, now)] if self.key else []),
+            *guard,
         ]
         try:
             store.transact(changes)
@@ -78,6 +80,14 @@ class Queueing:
                 return None
         jobs.wake_for(backend, changes)
         return record
+
+    def _guard_blob(self, new: Head) -> list[Change]:
+        """A blob goes first, so have it swept unless the write that makes its session follows."""
+        if not self.request.needs_blob:
+            return []
+        job = jobs.mark_sweep(new, f"{new.birth}/", self.backend.now() + jobs.AFTER_LONGEST_TURN)
+        self.backend.store.transact([job])
+        return [Delete(job.key, {"due_order": job.fields["due_order"]})]
 
     def _check(self, head: Head) -> Plan:
         backend = self.backend

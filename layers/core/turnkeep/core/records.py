@@ -47,10 +47,16 @@ class TurnRequest:
 
     def to_put(self, store: Store, head: Head, record: "TurnRecord") -> Put:
         """The write that stores it. A blob is noted in `record`, to go when the turn ends."""
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
-        body = bodies.pack(store, head, record.id, to_json(fields))
+        body = bodies.pack(store, head, record.id, self._to_json())
         record.request_blob = str(body.get("blob", ""))
         return Put(request_key(head, record.id), body)
+
+    @property
+    def needs_blob(self) -> bool:
+        return len(self._to_json().encode()) > bodies.INLINE_BYTES
+
+    def _to_json(self) -> str:
+        return to_json({f.name: getattr(self, f.name) for f in dataclasses.fields(self)})
 
 
 @dataclass
