@@ -1,6 +1,7 @@
 """Run the simulation: python -m tests.simulation --turns 100000"""
 
 import argparse
+import gc
 import itertools
 import signal
 import sys
@@ -26,6 +27,8 @@ def main():
     parser.add_argument("--store", choices=_STORES, help="use only this one")
     options = parser.parse_args()
     counts, failed = {store: Counter() for store in _STORES}, 0
+    # A run keeps nearly all that it makes, so frequent collections find nothing.
+    gc.set_threshold(100_000)
     interrupts = []
     # Ctrl-C ends the run after this seed, with its figures.
     signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))

@@ -152,7 +152,9 @@ def _is_fair_view(agent, messages, before):
     covered = [mark for mark in summary if mark in spoken]
     if agent == "window":
         return not hidden or sum(message["role"] == "user" for message in messages) > WINDOW_ROUNDS
-    return agent == "cramped" or covered == [message.mark for message in hidden]
+    # A round that has grown since it was summarised is shown whole as well.
+    is_start = covered == [message.mark for message in said[: len(covered)]]
+    return is_start and (agent == "cramped" or len(covered) >= len(hidden))
 
 
 def queued_turns_keep_their_order(history):
