@@ -26,7 +26,10 @@ _CONTENTION = frozenset(
     }
 )
 
-_MISSING = "it does not exist in this account and region. Deploy the stack or call create()"
+_MISSING = (
+    "it does not exist in this account and region. "
+    "Deploy the stack, or make it with --create or create()"
+)
 _DENIED = "access is denied. Check the permissions of the caller's role"
 _UNKNOWN_CALLER = "the AWS credentials are wrong or have expired"
 _LASTING_CAUSES = {
