@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.cli.conftest import Cli, session
+from tests.support.data import data_file
 from turnkeep.cli.scanning import Scanner
 
-AIRLINE = Path(__file__).parents[3] / "shared" / "data" / "airline-conversations.jsonl"
 ADDED = ("id", "round", "turn_id", "created_at", "metadata", "feedback")
 TWO = [session("a", "Hi", "你好"), session("会话 1", "x\u2028y")]
 LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in TWO)
@@ -20,9 +20,9 @@ def bare(messages):
     return [{name: v for name, v in message.items() if name not in ADDED} for message in messages]
 
 
-@pytest.mark.skipif(not AIRLINE.exists(), reason="The recorded conversations are absent.")
 def test_recorded_conversations_come_back_unchanged(cli):
-    assert cli("sessions", "import", AIRLINE).stdout == "Imported 100 sessions.\n"
+    recorded = data_file("airline-conversations.jsonl")
+    assert cli("sessions", "import", recorded).stdout == "Imported 100 sessions.\n"
 
     returned = [
         {
@@ -31,7 +31,7 @@ def test_recorded_conversations_come_back_unchanged(cli):
         }
         for each in cli.exported()
     ]
-    assert returned == [json.loads(line) for line in AIRLINE.read_bytes().splitlines()]
+    assert returned == [json.loads(line) for line in recorded.read_bytes().splitlines()]
 
 
 def test_an_export_imports_again_unchanged(any_cli, tmp_path):

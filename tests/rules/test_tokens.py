@@ -1,17 +1,16 @@
 import base64
 import io
-import json
 import struct
 import tracemalloc
 import wave
 import zlib
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.rules.token_samples import AIRLINE, CHINESE, CLOSE, CODE, ENGLISH, SAFE
+from tests.support.conversations import airline
 from turnkeep.rules.tokens import (
     UNLEARNED,
     count_message,
@@ -22,7 +21,6 @@ from turnkeep.rules.tokens import (
     scaled,
 )
 
-CONVERSATIONS = Path(__file__).resolve().parents[3] / "shared/data/airline-conversations.jsonl"
 PAYLOAD = bytes(range(256)) * 400
 
 
@@ -88,11 +86,9 @@ def test_the_request_after_a_report_is_counted_closely(kind, next_kind):
     assert 0.95 <= count / (true + next_true) <= 1.15
 
 
-@pytest.mark.skipif(not CONVERSATIONS.exists(), reason="the airline conversations are absent")
 @pytest.mark.parametrize("role", AIRLINE)
 def test_recorded_conversations_are_counted_closely(role):
-    lines = CONVERSATIONS.read_bytes().splitlines()[-60:]
-    messages = [message for line in lines for message in json.loads(line)["messages"]]
+    messages = [message for each in airline()[-60:] for message in each["messages"]]
     count = sum(count_text(each["content"] or "") for each in messages if each["role"] == role)
     assert 0.95 <= count / AIRLINE[role] <= 1.15
 

@@ -2,11 +2,9 @@
 
 import json
 from functools import cache
-from pathlib import Path
 
-import pytest
+from tests.support.data import data_file
 
-_AIRLINE = Path(__file__).resolve().parents[3] / "shared/data/airline-conversations.jsonl"
 _ADDED = ("id", "round", "turn_id", "created_at", "metadata", "feedback")
 
 
@@ -54,6 +52,5 @@ def bare(messages):
 @cache
 def airline():
     """Each conversation as `{"id", "messages"}`. Skips the test if they are absent."""
-    if not _AIRLINE.exists():
-        pytest.skip("the airline conversations are absent")
-    return [json.loads(line) for line in _AIRLINE.read_text().splitlines()]
+    lines = data_file("airline-conversations.jsonl").read_bytes().splitlines()
+    return [json.loads(line) for line in lines]

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from tests.support.aws import mocked_aws
+from tests.support.data import data_file
 from tests.support.postgres import postgres_server
 from turnkeep import ToolError
 from turnkeep.clients import aws_client
@@ -18,7 +19,6 @@ from turnkeep.tools.handler import run_event
 from turnkeep.tools.sql import clean_sql, sql_tools
 
 ROOT = Path(__file__).parents[2]
-CHINOOK = ROOT.parent / "shared/data/chinook.sqlite"
 SHOP = """
     CREATE TABLE customer (id integer PRIMARY KEY, name text);
     CREATE TABLE sale (id integer PRIMARY KEY, customer_id integer REFERENCES customer (id));
@@ -265,9 +265,8 @@ def test_the_function_reads_its_url_or_the_secret_that_holds_it(
         assert handler(event, None) == {"content": CUSTOMERS}
 
 
-@pytest.mark.skipif(not CHINOOK.exists(), reason="../shared/data/chinook.sqlite is absent")
 def test_the_example_finds_the_country_with_the_highest_sales(monkeypatch):
-    monkeypatch.setenv("TURNKEEP_SQL_URL", f"sqlite:///{CHINOOK}")
+    monkeypatch.setenv("TURNKEEP_SQL_URL", f"sqlite:///{data_file('chinook.sqlite')}")
     schema, run = load_tools(ROOT / "examples/sql/tools.py")
     agent = Settings.parse(json.loads((ROOT / "examples/sql/agent.json").read_text()))
     assert [step.tool for step in agent.chain if step.tool] == [schema.name, run.name]

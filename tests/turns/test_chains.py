@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.backends import App
+from tests.support.data import data_file
 from tests.support.script import Fail
 from tests.turns.stage import Link, active_id, cancel, get, names, streamed, text
 from turnkeep.core.journal import OUTCOME_LOST
@@ -15,7 +16,6 @@ from turnkeep.tools import Tool
 from turnkeep.tools.sql import sql_tools
 
 ROOT = Path(__file__).resolve().parents[2]
-CHINOOK = ROOT.parent / "shared/data/chinook.sqlite"
 
 PLAN = {"name": "plan", "prompt": "Plan: {input}"}
 PAY = {"name": "receipt", "tool": "pay", "arguments": {"amount": 7}}
@@ -117,10 +117,9 @@ SALES = "SELECT BillingCountry, ROUND(SUM(Total), 2) FROM Invoice GROUP BY 1 ORD
 @pytest.fixture(params=["chat", "responses"])
 def analyst(request, provider):
     """The example's agent. Where the script has no reply, the model reads out the result."""
-    if not CHINOOK.exists():
-        pytest.skip("chinook.sqlite is absent")
+    chinook = data_file("chinook.sqlite")
     provider.default = lambda seen: seen.text.partition("Its result:\n")[2].partition("\n\n")[0]
-    app = App(model=provider.model(request.param), tools=sql_tools(f"sqlite:///{CHINOOK}"))
+    app = App(model=provider.model(request.param), tools=sql_tools(f"sqlite:///{chinook}"))
     return app.agent(**json.loads((ROOT / "examples/sql/agent.json").read_text()))
 
 
