@@ -107,6 +107,18 @@ def test_a_rate_limit_says_when_to_come_back(start_server):
     assert response.headers["retry-after"] == "40"
 
 
+def test_a_token_can_make_only_so_many_sessions_a_minute(start_server):
+    server = start_server(clock=lambda: 1_800_000_020.0)
+    token = server.as_token("ann", manage=True)
+    for number in range(60):
+        assert token.post("/v1/sessions", json={"id": f"s{number}"}).status_code == 201
+
+    for path in ("/v1/sessions", "/v1/sessions/s0/fork", "/v1/conversations"):
+        assert refusal(token.post(path, json={})) == (429, "rate_limited")
+    ok(server.send("s0", client=token))
+    assert server.as_user("ann").post("/v1/sessions", json={}).status_code == 201
+
+
 def test_a_users_data_is_exported_and_then_erased(start_server, store):
     server = start_server(store)
     ann = server.as_user("ann-7")

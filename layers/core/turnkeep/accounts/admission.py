@@ -1,7 +1,8 @@
-"""Deciding whether a turn may start."""
+"""Deciding whether a turn may start, or a session be made."""
 
 import secrets
 from collections.abc import Mapping
+from typing import Literal
 
 from turnkeep.accounts.inbox import day_of
 from turnkeep.accounts.limits import Limit
@@ -30,23 +31,25 @@ def check_budgets(
                 raise BudgetExceeded(f"{whose} for the {period} are spent. They renew {renewal}.")
 
 
-def count_turn(store: Store, tenant: str, user: str, allowed: int, now: float) -> None:
-    """Take one of a user's turns for this minute of the clock, or refuse.
+def count(
+    store: Store, tenant: str, user: str, what: Literal["turns", "sessions"], most: int, now: float
+) -> None:
+    """Take one of a user's turns or new sessions for this minute of the clock, or refuse.
 
-    Each turn adds a field of its own and counts the fields that come back. Unlike a counter, that
+    Each one adds a field of its own and counts the fields that come back. Unlike a counter, that
     needs no read first, and is the same when it is repeated after a lost reply.
     """
     minute, second = divmod(int(now), 60)
-    key, mine = Key(rate_partition(tenant, user), str(minute)), secrets.token_hex(6)
+    key, mine = Key(rate_partition(tenant, user), f"{what}/{minute}"), secrets.token_hex(6)
     ttl = (minute + 2) * 60
-    turns = store.update(Update(key, {"ttl": ttl, mine: 1})).fields.keys() - {"ttl"}
-    if len(turns) > allowed:
+    taken = store.update(Update(key, {"ttl": ttl, mine: 1})).fields.keys() - {"ttl"}
+    if len(taken) > most:
         store.update(Update(key, {"ttl": ttl, mine: None}))
         raise RateLimited(
-            f"This user may send {allowed} turns a minute. Try again in {60 - second} s."
+            f"This user may start {most} {what} a minute. Try again in {60 - second} s."
         )
 
 
 def rate_partition(tenant: str, user: str) -> str:
-    """Where a user's turns are counted. It holds no name, since no tenant can list it."""
+    """Where a user's rates are counted. It holds no name, since no tenant can list it."""
     return f"rate/{digest(tenant, user)}"

@@ -6,7 +6,7 @@ from datetime import date
 from itertools import islice
 from typing import Any
 
-from turnkeep.accounts.admission import check_budgets, count_turn, rate_partition
+from turnkeep.accounts.admission import check_budgets, count, rate_partition
 from turnkeep.accounts.cache import Clock
 from turnkeep.accounts.inbox import Spend, inbox_put, pending
 from turnkeep.accounts.limits import Limit, Limits
@@ -17,6 +17,8 @@ from turnkeep.stores.protocol import Delete, Store
 from turnkeep.stores.scan import items_under
 
 __all__ = ["Meter", "Spend"]
+
+SESSIONS_PER_MINUTE = 60
 
 _THREADS = 64
 _ERASED_AT_ONCE = 500
@@ -43,14 +45,18 @@ class Meter:
         if budgets and rate:
             checked = self._beside.submit(check_budgets, self._store, tenant, budgets, now)
             try:
-                count_turn(self._store, tenant, user, rate, now)
+                count(self._store, tenant, user, "turns", rate, now)
             finally:
                 # A spent budget is the error to give, since waiting a minute will not cure it.
                 checked.result()
         elif budgets:
             check_budgets(self._store, tenant, budgets, now)
         elif rate:
-            count_turn(self._store, tenant, user, rate, now)
+            count(self._store, tenant, user, "turns", rate, now)
+
+    def admit_session(self, tenant: str, user: str) -> None:
+        """Count a session that a user token creates or forks, or raise `RateLimited`."""
+        count(self._store, tenant, user, "sessions", SESSIONS_PER_MINUTE, self._clock())
 
     def check_budgets(self, tenant: str, user: str) -> None:
         """Raise `BudgetExceeded`, for work that was admitted earlier and is only now paid for."""

@@ -27,8 +27,8 @@ class Remote:
     ) -> None:
         if not (key.isascii() and key.isprintable()):
             raise InvalidRequest("The API key holds a character that no key has.")
-        headers = {b"Authorization": f"Bearer {key.strip()}".encode()}
-        headers |= {b"X-User-Id": user.encode()} if user else {}
+        headers = {"Authorization": f"Bearer {key.strip()}"}
+        headers |= {"X-User-Id": f"UTF-8''{quote(user, safe='')}"} if user else {}
         self.is_staff = not is_token(key)
         self._url = url
         self._turns = f"/v1/sessions/{quote(session_id, safe='')}/turns"

@@ -136,7 +136,7 @@ def _responses(route: Route) -> Json:
     if route.may_defer:
         deferred = "The worker does the rest."
         responses["202"] = _content(deferred, "Turn") if runs_a_turn else {"description": deferred}
-    applies = {422: "Idempotency-Key" in route.reads, 429: runs_a_turn, 504: runs_a_turn}
+    applies = {422: "Idempotency-Key" in route.reads, 504: runs_a_turn}
     for status in _ERRORS if route.needs != "nothing" else ():
         if applies.get(status, True):
             responses[str(status)] = {"$ref": f"#/components/responses/Error{status}"}

@@ -72,6 +72,11 @@ class Request:
         self.facts["session_id"] = session_id
         return address
 
+    def admit_session(self) -> None:
+        """Making a session calls no model, so no other limit would stop a token that loops."""
+        if self.caller.by_token:
+            self.deployment.meter.admit_session(self.caller.tenant, self.caller.user)
+
     def header(self, name: str) -> str | None:
         """A header, by its name in any case."""
         value: str | None = self._headers.get(name.lower())

@@ -78,6 +78,7 @@ def create_session(request: Request, body: NewSession) -> dict[str, Any]:
     named = None if body.agent is None else check_name(body.agent, "agent")
     agent = Sending(agent=named, agents=request.caller.agents).new_agent
     request.caller.require_agent(agent)
+    request.admit_session()
     session = sessions.create(
         request.backend,
         request.address(sessions.new_id() if body.id is None else body.id),
@@ -163,6 +164,7 @@ def fork_session(request: Request, id: str, body: Fork) -> dict[str, Any]:
         request.caller.require_agent(read_head(request.backend, address).agent)
     user = address.user if body.to_user is None else check_name(body.to_user, "to_user")
     to = Address(address.tenant, user, sessions.new_id() if body.id is None else body.id)
+    request.admit_session()
     return _shown(request, sessions.fork(request.backend, address, to, body.through_round))
 
 

@@ -60,6 +60,7 @@ def create_conversation(request: Request, body: NewConversation) -> dict[str, An
     address = request.address(
         names.session_id(names.CONVERSATION, key and key + body.model_dump_json())
     )
+    request.admit_session()
     try:
         session = sessions.create(
             request.backend,

@@ -212,6 +212,7 @@ class Responding:
             return continuing.send_after(backend, parent, previous, self.turn, how)
         continuing.turn_to_follow(backend, read_head(backend, parent), previous)
         self.request.caller.require_manage("continue an older response, which forks its session")
+        self.request.admit_session()
         key = how.key and f"{parent.id}/{how.key}"
         prefix = names.THREAD if self.turn.stacks_prompts else names.FORK
         branch = self.request.address(names.session_id(prefix, key))

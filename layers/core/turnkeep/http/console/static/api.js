@@ -35,7 +35,7 @@ export class Api {
 
   constructor({ secret, user }) {
     this.#headers = { Authorization: `Bearer ${asBytes(secret)}` };
-    if (user) this.#headers["X-User-Id"] = asBytes(user);
+    if (user) this.#headers["X-User-Id"] = `UTF-8''${encodeURIComponent(user)}`;
   }
 
   get(path, query = {}) {
