@@ -138,7 +138,7 @@ def replies_saw_what_came_before(history):
 
 def _is_fair_view(agent, messages, before):
     """Whether the model saw the end of the transcript, and as much of it as its agent shows."""
-    summary = []
+    summary, is_cut = [], "characters cut]" in (messages[0]["content"] or "")
     if (messages[0]["content"] or "").startswith("Summary"):
         summary, messages = marks_in(messages[0]["content"]), messages[1:]
     shown = [mark_of(message["content"]) for message in messages if message["role"] != "tool"]
@@ -154,7 +154,10 @@ def _is_fair_view(agent, messages, before):
         return not hidden or sum(message["role"] == "user" for message in messages) > WINDOW_ROUNDS
     # A round that has grown since it was summarised is shown whole as well.
     is_start = covered == [message.mark for message in said[: len(covered)]]
-    return is_start and (agent == "cramped" or len(covered) >= len(hidden))
+    if agent == "cramped":
+        # Here rounds may be left out, and so may the middle of a long summary.
+        return is_start or is_cut
+    return is_start and len(covered) >= len(hidden)
 
 
 def queued_turns_keep_their_order(history):

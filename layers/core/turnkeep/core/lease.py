@@ -170,8 +170,11 @@ class Lease:
     def _if_alive(self) -> "Lease":
         head, now = self.head, self.backend.now()
         if head.is_expired(now):
-            self._over.set()
-            retire(self.backend, head, "token")
+            try:
+                # Queueing a turn needs no lease, and may have renewed it since the claim.
+                retire(self.backend, head, "token", "updated")
+            finally:
+                self.give_up()
             raise Taken(None)
         if head.lifetime and head.expires - now < min(head.lifetime / 2, 900) * SECOND:
             # A session in use should not expire between this claim and its commit.

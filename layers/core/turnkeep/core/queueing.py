@@ -130,8 +130,9 @@ def _take_up(lease: Lease) -> TurnRecord | None:
     backend, head = lease.backend, lease.head
     if not head.background:
         return _dequeue(lease) if head.has_background_work else None
-    record = find_record(backend, head, head.open)
-    assert record is not None, "an open turn has a record"
+    if (record := find_record(backend, head, head.open)) is None:
+        # The session has been cleared or deleted, and swept, since the claim.
+        return None
     if head.cancel == record.id:
         Journal.read(lease, record).close("cancelled")
     elif record.tries >= MOST_WORKERS or record.is_abandoned(backend.now()):

@@ -60,8 +60,9 @@ def blank(lease: Lease, entries: list[Entry]) -> None:
             later = transcript.read_loaded(backend, head, entries[-1].position + 1, _OPENING)
             changes += _retitled(lease, entries[0].position, later, values)
         marked = mark_forget(head, batch, backend.now() + BACKSTOP, records=is_last)
-        _commit_edit(lease, entries[0].position, [*changes, *marked], [], values, release=is_last)
+        _commit_edit(lease, entries[0].position, [*changes, *marked], [], values, release=False)
         forget_now(backend, head, marked)
+    lease.give_up()
 
 
 def replace(lease: Lease, old: Entry, new: Entry) -> None:
@@ -77,7 +78,10 @@ def replace(lease: Lease, old: Entry, new: Entry) -> None:
     values: dict[str, Value] = {"count": head.count - (not new.role)}
     changes = _retitled(lease, old.position, itertools.chain([new], later), values)
     marked = mark_forget(head, [old], backend.now() + BACKSTOP, records=False)
-    _commit_edit(lease, old.position, [write, *changes, *marked], [], values)
+    # A query may still show the old message until this write is acknowledged, and the head cannot
+    # tell a reader so. No turn may begin before then.
+    _commit_edit(lease, old.position, [write, *changes, *marked], [], values, release=False)
+    lease.give_up()
     forget_now(backend, head, marked)
 
 

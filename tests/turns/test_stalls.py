@@ -1,0 +1,67 @@
+"""A process that stalls just after a write, while others go on."""
+
+import pytest
+
+from tests.turns.stage import Link
+from turnkeep.core import history, sessions
+from turnkeep.errors import SessionBusy
+
+
+def stalling(app, is_the_write, meanwhile):
+    """Another process, in which the first such write is slow to be acknowledged."""
+    link, stalls = Link(app.store), [meanwhile]
+
+    def stall(name, arguments, do):
+        outcome = do()
+        if name in ("update", "transact") and stalls and is_the_write(repr(arguments)):
+            stalls.pop()()
+        return outcome
+
+    link.fault = stall
+    return app.other(store=link), stalls
+
+
+def is_claim(write):
+    return "'until'" in write
+
+
+def test_a_stalled_claim_does_not_expire_a_session_that_was_renewed_meanwhile(app):
+    app.agent(ttl_seconds=100).send("one")
+
+    def renew():
+        app.clock.advance(60)
+        sessions.update(app.backend, app.address(), {"title": "Still wanted"})
+        app.clock.advance(60)
+
+    other, stalls = stalling(app, is_claim, renew)
+    other.send("two")
+    assert (stalls, app.texts()) == ([], ["one", "OK", "two", "OK"])
+
+
+def test_a_worker_whose_session_was_swept_after_its_claim_just_stops(app):
+    app.model.script(lambda request: 1 / 0)
+    app.send("go", background=True)
+    with pytest.raises(ZeroDivisionError):
+        app.work()
+    app.clock.advance(1)
+
+    def delete():
+        sessions.delete(app.backend, app.address())
+        app.work()
+
+    other, stalls = stalling(app, is_claim, delete)
+    other.work()
+    assert (stalls, len(app.model.requests)) == ([], 1)
+
+
+def test_no_turn_begins_while_a_query_could_still_show_what_an_edit_replaced(app):
+    asked = app.send("secret").entries[0].id
+
+    def send():
+        with pytest.raises(SessionBusy):
+            app.send("next", if_busy="reject")
+
+    other, stalls = stalling(app, lambda write: "public" in write, send)
+    history.edit(other.backend, app.address(), asked, {"content": "public"})
+    app.send("next", if_busy="reject")
+    assert (stalls, app.model.last.texts) == ([], ["public", "OK", "next"])
