@@ -98,7 +98,7 @@ Parameters:
     Type: Number
     Default: 100
     MinValue: 1
-    Description: Requests a second that the gateway lets through to each route.
+    Description: Requests a second that the gateway lets through to each method of each of its resources.
   BurstLimit:
     Type: Number
     Default: 200
