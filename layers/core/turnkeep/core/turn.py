@@ -88,6 +88,10 @@ class Turn:
         next(events)
         return events
 
+    def last_event(self) -> Event:
+        """`turn.finished`, which `result` does not pass to its listener."""
+        return Event(last_id(self._attempt.record), "turn.finished", self.state.to_dict())
+
     def cancel(self) -> None:
         """Stop it at once, from another thread of this process."""
         self._journal.lease.stop()
@@ -174,8 +178,7 @@ class Turn:
         finally:
             with contextlib.suppress(TurnkeepError):
                 running.result()
-        state = self.state
-        yield Event(last_id(state.record), "turn.finished", state.to_dict())
+        yield self.last_event()
 
     def _observe(self, seconds: float) -> None:
         record, head = self._attempt.record, self._journal.lease.head

@@ -1,5 +1,6 @@
 """Running a session object's turns, and keeping it up to date with them."""
 
+import contextlib
 import contextvars
 import copy
 import queue
@@ -89,14 +90,11 @@ class Turns:
     def _relay(self, started: Started, put: Callable[[Event | BaseException], None]) -> None:
         try:
             try:
-                for event in filter(None, started.events()):
-                    if event.name == "turn.finished":
-                        self.last = event.data.copy
-                    else:
-                        put(event)
+                finished = _run(started, put)
+                self.last = finished.data.copy
             finally:
                 self._end(started)
-            put(event)
+            put(finished)
         except BaseException as error:  # noqa: BLE001 - raised again by the thread that reads
             put(error)
 
@@ -110,6 +108,19 @@ class Turns:
         finally:
             if isinstance(started, Turn):
                 self._running.remove(started)
+
+
+def _run(started: Started, put: Callable[[Event], None]) -> Event:
+    """Pass on every event but the last, and return that."""
+    if isinstance(started, Turn):
+        # `events` would take each delta through one more thread. A failure is in the last event.
+        with contextlib.suppress(TurnkeepError):
+            started.result(put)
+        return started.last_event()
+    for event in filter(None, started.events()):
+        if event.name != "turn.finished":
+            put(event)
+    return event
 
 
 def as_messages(content: Content) -> list[Message]:
