@@ -17,9 +17,9 @@ from tests.support.scripted import ScriptedModel
 from turnkeep import Tool
 from turnkeep.accounts.providers import Provider
 from turnkeep.core import sessions
-from turnkeep.core.options import Sending
-from turnkeep.core.records import TurnRequest
-from turnkeep.core.sending import send
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.sending import send
 from turnkeep.rules.names import Address
 from turnkeep.rules.usage import Usage
 from turnkeep.stores import MemoryStore

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.conftest import Cli
 from tests.support.script import Fail
-from turnkeep.core import jobs
+from turnkeep.core.storage import jobs
 from turnkeep.stores.protocol import Key
 
 

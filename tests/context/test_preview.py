@@ -6,9 +6,9 @@ from tests.support.backends import App
 from tests.support.conversations import airline, image, rounds, user
 from tests.support.stores import dump
 from turnkeep.core import sessions
-from turnkeep.core.head import read_head
-from turnkeep.core.preview import preview
-from turnkeep.core.records import TurnRequest
+from turnkeep.core.storage.head import read_head
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns.preview import preview
 
 HISTORY = {"placeholder": "history"}
 

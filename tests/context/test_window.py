@@ -8,10 +8,10 @@ from tests.support.backends import App
 from tests.support.conversations import assistant, calling, image, result, rounds, user
 from tests.support.scripted import Fail, Say, ScriptedModel, call
 from turnkeep.core import history, sessions
-from turnkeep.core.context import MEDIA_LEFT_OUT
-from turnkeep.core.head import read_head
-from turnkeep.core.preview import preview
-from turnkeep.core.records import TurnRequest
+from turnkeep.core.context.builder import MEDIA_LEFT_OUT
+from turnkeep.core.storage.head import read_head
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns.preview import preview
 from turnkeep.errors import TooLarge
 from turnkeep.rules.messages import has_media
 from turnkeep.rules.tokens import count_message

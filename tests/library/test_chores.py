@@ -5,7 +5,7 @@ import pytest
 from tests.support.script import Gate, Say
 from tests.support.stores import CountingStore, dump
 from turnkeep import SessionNotFound
-from turnkeep.core import jobs
+from turnkeep.core.storage import jobs
 from turnkeep.stores.protocol import Key
 
 SUMMARY = {"trigger": {"rounds": 4}, "keep": {"rounds": 1}, "model": "small"}

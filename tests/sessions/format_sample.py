@@ -15,8 +15,9 @@ from tests.support.stores import dump
 from turnkeep.accounts.issuers import IssuerConfig
 from turnkeep.accounts.limits import Limit
 from turnkeep.accounts.providers import ProviderConfig
-from turnkeep.core import erasure, history, listing, sessions
-from turnkeep.core.follow import get_turn
+from turnkeep.core import history, listing, sessions
+from turnkeep.core.storage import erasure
+from turnkeep.core.turns.follow import get_turn
 from turnkeep.stores.protocol import FORMAT
 
 SAMPLES = Path(__file__).with_name("formats")

@@ -7,7 +7,7 @@ import pytest
 from tests.support.backends import App, Clock
 from tests.support.conversations import assistant, bare, calling, result, user
 from turnkeep.core import history, sessions
-from turnkeep.core.head import read_head
+from turnkeep.core.storage.head import read_head
 from turnkeep.rules.messages import is_blank
 
 

@@ -6,7 +6,8 @@ from tests.support.backends import TENANT
 from tests.support.conversations import image, rounds, user
 from tests.support.scripted import Gate, Say, call
 from tests.support.stores import dump
-from turnkeep.core import erasure, history, listing, sessions
+from turnkeep.core import history, listing, sessions
+from turnkeep.core.storage import erasure
 from turnkeep.core.threads import spawn
 from turnkeep.errors import SessionNotFound
 

@@ -7,9 +7,9 @@ import pytest
 from tests.sessions.format_sample import KEY, SAMPLES, view
 from tests.support.backends import TENANT, USER, App, Clock
 from tests.support.stores import dump
-from turnkeep.core import resuming
-from turnkeep.core.follow import Followed, get_turn
-from turnkeep.core.options import Sending
+from turnkeep.core.turns import resuming
+from turnkeep.core.turns.follow import Followed, get_turn
+from turnkeep.core.turns.options import Sending
 from turnkeep.stores.protocol import FORMAT, Key, Put
 
 

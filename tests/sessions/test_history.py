@@ -7,7 +7,7 @@ from tests.support.conversations import assistant, bare, calling, image, result,
 from tests.support.scripted import Gate, Say
 from tests.support.stores import dump
 from turnkeep.core import history, sessions
-from turnkeep.core.head import read_head
+from turnkeep.core.storage.head import read_head
 from turnkeep.core.threads import spawn
 from turnkeep.errors import (
     Conflict,

@@ -10,7 +10,8 @@ from tests.support.conversations import rounds, user
 from tests.support.scripted import call
 from tests.support.stores import dump
 from tests.turns.stage import Link
-from turnkeep.core import erasure, history, sessions
+from turnkeep.core import history, sessions
+from turnkeep.core.storage import erasure
 from turnkeep.errors import StorageUnavailable
 
 LARGE = "secret " * 6000

@@ -3,7 +3,10 @@
 import dataclasses
 
 from turnkeep import clients
-from turnkeep.core import calls, context, head, lease, records, sweep, window, worker
+from turnkeep.core import worker
+from turnkeep.core.context import builder, window
+from turnkeep.core.storage import head, lease, records, sweep
+from turnkeep.core.turns import calls
 from turnkeep.rules.names import Address
 
 
@@ -41,7 +44,7 @@ def no_repair(patch):
         fields = ("role", "content", "tool_calls", "tool_call_id")
         return [{name: m[name] for name in fields if name in m} for m in messages]
 
-    patch.setattr(context, "repair", unrepaired)
+    patch.setattr(builder, "repair", unrepaired)
 
 
 def whole_history_read(patch):

@@ -1,9 +1,11 @@
 """What a process does for each kind of request, as a door would. Each returns its answer."""
 
-from turnkeep.core import erasure, follow, history, listing, resuming, sending, sessions
-from turnkeep.core.head import read_head
-from turnkeep.core.options import Sending
-from turnkeep.core.records import TurnRequest
+from turnkeep.core import history, listing, sessions
+from turnkeep.core.storage import erasure
+from turnkeep.core.storage.head import read_head
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns import follow, resuming, sending
+from turnkeep.core.turns.options import Sending
 from turnkeep.rules.names import Address
 
 

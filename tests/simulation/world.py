@@ -19,7 +19,8 @@ from tests.simulation.storage import FaultyStore
 from tests.support.aws import mocked_aws, new_dynamo_store
 from tests.support.stores import dump
 from turnkeep.accounts.providers import Provider
-from turnkeep.core import bodies, worker
+from turnkeep.core import worker
+from turnkeep.core.storage import bodies
 from turnkeep.rules.names import Address
 from turnkeep.rules.settings import Settings
 from turnkeep.stores import MemoryStore

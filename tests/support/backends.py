@@ -17,9 +17,10 @@ import time
 
 from tests.support.scripted import ScriptedModel
 from turnkeep.accounts.providers import Provider
-from turnkeep.core import listing, sending, worker
-from turnkeep.core.options import Sending
-from turnkeep.core.records import TurnRequest
+from turnkeep.core import listing, worker
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns import sending
+from turnkeep.core.turns.options import Sending
 from turnkeep.rules.messages import text_of
 from turnkeep.rules.names import Address
 from turnkeep.rules.settings import Settings

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.script import Say, call
 from tests.turns.stage import Link, active_id, cancel, get, held, results, text, until, usage
-from turnkeep.core import resuming
 from turnkeep.core.threads import spawn
+from turnkeep.core.turns import resuming
 from turnkeep.errors import NotFound
 
 

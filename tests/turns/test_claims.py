@@ -8,7 +8,8 @@ from tests.support.backends import TENANT, USER
 from tests.support.script import Fail, Say, call
 from tests.support.stores import dump
 from tests.turns.stage import Link, at_once, get, held, results, until
-from turnkeep.core import erasure, history, sessions
+from turnkeep.core import history, sessions
+from turnkeep.core.storage import erasure
 from turnkeep.core.threads import spawn
 from turnkeep.errors import (
     Conflict,

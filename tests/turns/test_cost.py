@@ -12,8 +12,9 @@ from tests.support.script import call
 from tests.support.scripted import ScriptedModel
 from tests.turns.stage import until
 from turnkeep.accounts import inbox
-from turnkeep.core import lease, sessions
-from turnkeep.core.lease import TICK_SECONDS
+from turnkeep.core import sessions
+from turnkeep.core.storage import lease
+from turnkeep.core.storage.lease import TICK_SECONDS
 from turnkeep.models import Reply
 from turnkeep.rules.usage import Usage
 from turnkeep.stores import MemoryStore

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from turnkeep.core.events import Event
+    from turnkeep.core.turns.events import Event
     from turnkeep.errors import (
         AwaitingApproval,
         Conflict,
@@ -61,7 +61,7 @@ _HOMES = dict.fromkeys(__all__, "errors") | {
     **dict.fromkeys(("get_current_time", "get_date"), "tools.clock"),
     "open_browser": "tools.browser",
     "apply_sliding_window": "rules.window",
-    "Event": "core.events",
+    "Event": "core.turns.events",
 }
 
 if not TYPE_CHECKING:  # A type checker would accept any misspelt name if it saw this.

@@ -9,7 +9,7 @@ from turnkeep.cli import options
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.terminal import confirm, note, one_line, show_json, show_list
 from turnkeep.cli.where import Where, where_options
-from turnkeep.core.plan import check_settings
+from turnkeep.core.context.plan import check_settings
 from turnkeep.errors import NotFound
 from turnkeep.rules.names import DEFAULT
 from turnkeep.rules.settings import Settings

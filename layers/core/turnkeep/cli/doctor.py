@@ -15,8 +15,8 @@ from turnkeep.cli.findings import Check, Finding, Findings
 from turnkeep.cli.providers import out_of_reach
 from turnkeep.cli.terminal import counted, one_line, show_list
 from turnkeep.cli.where import Where, where_options
-from turnkeep.core import jobs
-from turnkeep.core.head import SECOND
+from turnkeep.core.storage import jobs
+from turnkeep.core.storage.head import SECOND
 from turnkeep.environment import Environment
 from turnkeep.errors import TurnkeepError
 from turnkeep.models import ModelRequest

@@ -5,11 +5,11 @@ from typing import Any
 
 from turnkeep.accounts.providers import Provider
 from turnkeep.cli.conversation import Events
-from turnkeep.core import follow, resuming, sending
 from turnkeep.core.backend import Backend
-from turnkeep.core.options import Sending
-from turnkeep.core.records import TurnRequest
-from turnkeep.core.turn import Turn
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns import follow, resuming, sending
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.turn import Turn
 from turnkeep.http.local_worker import LocalWorker
 from turnkeep.rules.names import Address
 from turnkeep.stores import Store

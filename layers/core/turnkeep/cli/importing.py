@@ -17,9 +17,10 @@ from turnkeep.cli.reading import Document, ExportedTenant, Found, read_messages,
 from turnkeep.cli.scanning import Scanner, Unreadable
 from turnkeep.cli.terminal import Progress, counted, note, one_line, say
 from turnkeep.cli.where import Where, in_bulk, where_options
-from turnkeep.core import ids, sessions, transcript
+from turnkeep.core import sessions
 from turnkeep.core.backend import Backend
-from turnkeep.core.head import read_head
+from turnkeep.core.storage import ids, transcript
+from turnkeep.core.storage.head import read_head
 from turnkeep.core.threads import each
 from turnkeep.errors import Conflict, InvalidRequest, TooLarge
 from turnkeep.rules.jsontext import check_json

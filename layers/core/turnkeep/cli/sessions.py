@@ -16,11 +16,12 @@ from turnkeep.cli.importing import import_
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.terminal import confirm, counted, note, one_line, say, show_list, write_json
 from turnkeep.cli.where import Where, where_options
-from turnkeep.core import listing, transcript, worker
+from turnkeep.core import listing, worker
 from turnkeep.core import sessions as stored
 from turnkeep.core.backend import Backend
 from turnkeep.core.export import export_session
 from turnkeep.core.sessions import Session
+from turnkeep.core.storage import transcript
 from turnkeep.errors import SessionNotFound
 from turnkeep.rules.limits import PAGE_ITEMS
 from turnkeep.rules.messages import Message, as_transcript

@@ -19,8 +19,8 @@ from turnkeep.cli.terminal import Progress, confirm, counted, note
 from turnkeep.cli.usage import whole_report
 from turnkeep.cli.users import outwait_caches
 from turnkeep.cli.where import Where, in_bulk, where_options
-from turnkeep.core import erasure
 from turnkeep.core.listing import all_sessions
+from turnkeep.core.storage import erasure
 
 
 @click.group()

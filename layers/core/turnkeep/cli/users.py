@@ -13,8 +13,8 @@ from turnkeep.cli.exporting import write_export
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.terminal import Progress, confirm, counted, note
 from turnkeep.cli.where import Where, in_bulk, where_options
-from turnkeep.core import erasure
 from turnkeep.core.listing import all_sessions
+from turnkeep.core.storage import erasure
 
 
 @click.group()

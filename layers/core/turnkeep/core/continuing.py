@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from turnkeep.core import sessions, transcript
+from turnkeep.core import sessions
 from turnkeep.core.backend import Backend
-from turnkeep.core.head import Head, read_head
-from turnkeep.core.options import Sending
-from turnkeep.core.plan import Plan
-from turnkeep.core.records import TurnRecord, TurnRequest
-from turnkeep.core.sending import Started, send
-from turnkeep.core.state import read_record, read_state
-from turnkeep.core.window import Window
+from turnkeep.core.context.plan import Plan
+from turnkeep.core.context.window import Window
+from turnkeep.core.storage import transcript
+from turnkeep.core.storage.head import Head, read_head
+from turnkeep.core.storage.records import TurnRecord, TurnRequest
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.sending import Started, send
+from turnkeep.core.turns.state import read_record, read_state
 from turnkeep.errors import Conflict, InvalidRequest, SessionBusy, TurnkeepError
 from turnkeep.rules.messages import Message
 from turnkeep.rules.names import Address

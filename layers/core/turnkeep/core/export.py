@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from turnkeep.core import ids, transcript
 from turnkeep.core.backend import Backend
 from turnkeep.core.sessions import Session
+from turnkeep.core.storage import ids, transcript
 from turnkeep.rules.jsontext import to_json
 
 

@@ -5,15 +5,16 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from turnkeep.core import ids, splicing, transcript
+from turnkeep.core import splicing
 from turnkeep.core.backend import Backend
-from turnkeep.core.claims import close_open_turn, holding
-from turnkeep.core.entries import Entry, check_messages, check_notes, number
-from turnkeep.core.forgetting import forget_now, mark_forget
-from turnkeep.core.head import Head, read_head
-from turnkeep.core.records import IdempotencyKey
 from turnkeep.core.sessions import check_round
-from turnkeep.core.state import read_record
+from turnkeep.core.storage import ids, transcript
+from turnkeep.core.storage.entries import Entry, check_messages, check_notes, number
+from turnkeep.core.storage.forgetting import forget_now, mark_forget
+from turnkeep.core.storage.head import Head, read_head
+from turnkeep.core.storage.records import IdempotencyKey
+from turnkeep.core.turns.claims import close_open_turn, holding
+from turnkeep.core.turns.state import read_record
 from turnkeep.errors import Conflict, InvalidRequest, NotFound
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import check_size

@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from turnkeep.core import transcript
 from turnkeep.core.backend import Backend
-from turnkeep.core.entries import Entry
-from turnkeep.core.head import Head, read_head
 from turnkeep.core.sessions import Session, describe
+from turnkeep.core.storage import transcript
+from turnkeep.core.storage.entries import Entry
+from turnkeep.core.storage.head import Head, read_head
 from turnkeep.core.threads import batched
 from turnkeep.errors import InvalidRequest
 from turnkeep.rules import limits

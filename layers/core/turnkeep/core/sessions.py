@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnkeep.core import ids, jobs, transcript
-from turnkeep.core.about import about_key, retitle
 from turnkeep.core.backend import Backend
-from turnkeep.core.entries import Entry, check_messages, restore
-from turnkeep.core.head import EMPTY_HISTORY, NO_LEASE, Head, read_head, stored_head
-from turnkeep.core.plan import agent_settings, check_settings, own_settings, settings_key
-from turnkeep.core.publishing import stage
-from turnkeep.core.state import read_record
-from turnkeep.core.summaries import read_summary
-from turnkeep.core.sweep import retire
+from turnkeep.core.context.plan import agent_settings, check_settings, own_settings, settings_key
+from turnkeep.core.context.summaries import read_summary
+from turnkeep.core.storage import ids, jobs, transcript
+from turnkeep.core.storage.about import about_key, retitle
+from turnkeep.core.storage.entries import Entry, check_messages, restore
+from turnkeep.core.storage.head import EMPTY_HISTORY, NO_LEASE, Head, read_head, stored_head
+from turnkeep.core.storage.publishing import stage
+from turnkeep.core.storage.sweep import retire
+from turnkeep.core.turns.state import read_record
 from turnkeep.errors import Conflict, InvalidRequest
 from turnkeep.rules import limits
 from turnkeep.rules.jsontext import check_json, check_size, to_json

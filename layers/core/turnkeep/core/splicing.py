@@ -5,15 +5,15 @@ import itertools
 import secrets
 from collections.abc import Iterable, Sequence
 
-from turnkeep.core import jobs, transcript
-from turnkeep.core.about import default_title, retitle
 from turnkeep.core.backend import Backend
-from turnkeep.core.entries import Entry
-from turnkeep.core.forgetting import BACKSTOP, forget_now, mark_forget, trim
-from turnkeep.core.head import EMPTY_HISTORY, NO_SUMMARY, Head
-from turnkeep.core.lease import Lease
-from turnkeep.core.publishing import stage
-from turnkeep.core.summaries import summary_key
+from turnkeep.core.context.summaries import summary_key
+from turnkeep.core.storage import jobs, transcript
+from turnkeep.core.storage.about import default_title, retitle
+from turnkeep.core.storage.entries import Entry
+from turnkeep.core.storage.forgetting import BACKSTOP, forget_now, mark_forget, trim
+from turnkeep.core.storage.head import EMPTY_HISTORY, NO_SUMMARY, Head
+from turnkeep.core.storage.lease import Lease
+from turnkeep.core.storage.publishing import stage
 from turnkeep.core.threads import batched
 from turnkeep.errors import Conflict
 from turnkeep.rules import limits

@@ -8,14 +8,14 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from turnkeep.core import erasure, jobs
 from turnkeep.core.backend import Backend
-from turnkeep.core.forgetting import forget, trim
-from turnkeep.core.head import SECOND, Head, order, stored_head
-from turnkeep.core.jobs import Job
-from turnkeep.core.queueing import run_queue
-from turnkeep.core.summaries import PAUSE, Summarizer, read_summary
-from turnkeep.core.sweep import retire, sweep
+from turnkeep.core.context.summaries import PAUSE, Summarizer, read_summary
+from turnkeep.core.storage import erasure, jobs
+from turnkeep.core.storage.forgetting import forget, trim
+from turnkeep.core.storage.head import SECOND, Head, order, stored_head
+from turnkeep.core.storage.jobs import Job
+from turnkeep.core.storage.sweep import retire, sweep
+from turnkeep.core.turns.queueing import run_queue
 from turnkeep.errors import (
     BudgetExceeded,
     Conflict,

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
-from turnkeep.core.records import KEY_LENGTH
+from turnkeep.core.storage.records import KEY_LENGTH
 from turnkeep.http import shapes
 from turnkeep.http.native.service import OPENAPI_FILE
 from turnkeep.http.response import EVENT_STREAM, JSON

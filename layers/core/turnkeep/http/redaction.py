@@ -8,10 +8,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from turnkeep.core import ids, listing, sessions
-from turnkeep.core.events import Event
-from turnkeep.core.head import Head
-from turnkeep.core.plan import agent_settings
+from turnkeep.core import listing, sessions
+from turnkeep.core.context.plan import agent_settings
+from turnkeep.core.storage import ids
+from turnkeep.core.storage.head import Head
+from turnkeep.core.turns.events import Event
 from turnkeep.errors import InvalidRequest, NotFound
 from turnkeep.http.failures import redact_error
 from turnkeep.http.request import Request

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from turnkeep.accounts.report import UsageReport as _UsageReport
-from turnkeep.core.records import Status
+from turnkeep.core.storage.records import Status
 from turnkeep.rules import limits
 from turnkeep.rules.settings import Settings
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from turnkeep.core.events import Event
-from turnkeep.core.head import Head
+from turnkeep.core.storage.head import Head
+from turnkeep.core.turns.events import Event
 from turnkeep.http.request import Request
 from turnkeep.rules.messages import Message
 from turnkeep.rules.names import Address

@@ -7,8 +7,9 @@ from datetime import UTC, datetime, timedelta
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Unpack
 
-from turnkeep.core import ids, sessions
-from turnkeep.core.plan import agent_settings
+from turnkeep.core import sessions
+from turnkeep.core.context.plan import agent_settings
+from turnkeep.core.storage import ids
 from turnkeep.errors import InvalidRequest
 from turnkeep.library.draft import Draft
 from turnkeep.library.keywords import SettingKeywords

@@ -6,8 +6,8 @@ from typing import Any
 
 from turnkeep.core import sessions
 from turnkeep.core.backend import Backend
-from turnkeep.core.head import Head, find_head, read_head
 from turnkeep.core.sessions import Session
+from turnkeep.core.storage.head import Head, find_head, read_head
 from turnkeep.errors import Conflict, SessionNotFound
 from turnkeep.library.history import History, as_dicts
 from turnkeep.rules.names import DEFAULT, Address

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from turnkeep.core import history, ids, transcript
+from turnkeep.core import history
 from turnkeep.core.backend import Backend
-from turnkeep.core.entries import Entry, check_messages
-from turnkeep.core.head import Head, read_head
+from turnkeep.core.storage import ids, transcript
+from turnkeep.core.storage.entries import Entry, check_messages
+from turnkeep.core.storage.head import Head, read_head
 from turnkeep.errors import Conflict, InvalidRequest
 from turnkeep.library.watching import Watch
 from turnkeep.rules.messages import Message

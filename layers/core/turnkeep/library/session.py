@@ -6,15 +6,16 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TextIO, Unpack, overload
 
-from turnkeep.core import history, resuming, sending, sessions
-from turnkeep.core.events import Event
+from turnkeep.core import history, sessions
+from turnkeep.core.context.plan import check_settings
 from turnkeep.core.export import export_session
-from turnkeep.core.follow import get_turn
-from turnkeep.core.head import find_head, no_session, read_head
-from turnkeep.core.options import Sending
-from turnkeep.core.plan import check_settings
-from turnkeep.core.preview import preview
-from turnkeep.core.records import TurnRequest
+from turnkeep.core.storage.head import find_head, no_session, read_head
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns import resuming, sending
+from turnkeep.core.turns.events import Event
+from turnkeep.core.turns.follow import get_turn
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.preview import preview
 from turnkeep.errors import Conflict, InvalidRequest, SessionNotFound, StorageUnavailable
 from turnkeep.library.attributes import Attributes, copy_metadata
 from turnkeep.library.draft import Draft

@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from turnkeep.core import history, resuming
+from turnkeep.core import history
 from turnkeep.core.backend import Backend
-from turnkeep.core.events import Event
-from turnkeep.core.head import Head, find_head
-from turnkeep.core.sending import Started
-from turnkeep.core.state import TurnState
-from turnkeep.core.turn import Turn
+from turnkeep.core.storage.head import Head, find_head
+from turnkeep.core.turns import resuming
+from turnkeep.core.turns.events import Event
+from turnkeep.core.turns.sending import Started
+from turnkeep.core.turns.state import TurnState
+from turnkeep.core.turns.turn import Turn
 from turnkeep.errors import InvalidRequest, NotFound, TurnkeepError
 from turnkeep.rules.messages import Message
 from turnkeep.rules.names import Address

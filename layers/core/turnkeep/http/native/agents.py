@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from turnkeep.core.plan import check_settings
+from turnkeep.core.context.plan import check_settings
 from turnkeep.errors import InvalidRequest, NotFound
 from turnkeep.http.native.fields import Paging
 from turnkeep.http.request import Request

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from turnkeep.core import history, listing
-from turnkeep.core.entries import Entry
-from turnkeep.core.head import read_head
+from turnkeep.core.storage.entries import Entry
+from turnkeep.core.storage.head import read_head
 from turnkeep.errors import InvalidRequest, NotFound
 from turnkeep.http.native.fields import Content, NewMessages, Paging, given, limit_token
 from turnkeep.http.request import Request

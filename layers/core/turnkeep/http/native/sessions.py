@@ -6,10 +6,10 @@ from pydantic import Field
 
 from turnkeep.accounts.caller import EVERYONE
 from turnkeep.core import history, listing, sessions
-from turnkeep.core.head import read_head
-from turnkeep.core.options import Sending
-from turnkeep.core.preview import preview
-from turnkeep.core.records import TurnRequest
+from turnkeep.core.storage.head import read_head
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.preview import preview
 from turnkeep.errors import InvalidRequest
 from turnkeep.http.native.fields import Name, NewMessages, Paging, given, limit_token
 from turnkeep.http.request import Request

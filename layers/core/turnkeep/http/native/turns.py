@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from turnkeep.core import follow, sending
-from turnkeep.core.events import KEEP_ALIVE_SECONDS, Event
-from turnkeep.core.options import Sending
-from turnkeep.core.records import TurnRequest
-from turnkeep.core.resuming import Answer, cancel, resume
+from turnkeep.core.storage.records import TurnRequest
+from turnkeep.core.turns import follow, sending
+from turnkeep.core.turns.events import KEEP_ALIVE_SECONDS, Event
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.resuming import Answer, cancel, resume
 from turnkeep.errors import Forbidden, InvalidRequest, TurnkeepError
 from turnkeep.http.failures import explain
 from turnkeep.http.native.fields import Content, Name, NewMessages, limit_token

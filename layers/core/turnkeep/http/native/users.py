@@ -9,9 +9,9 @@ from turnkeep.accounts.caller import EVERYONE
 from turnkeep.accounts.report import UsageQuery
 from turnkeep.accounts.tokens import TokenRequest
 from turnkeep.core import listing
-from turnkeep.core.erasure import erase
 from turnkeep.core.export import export_session
 from turnkeep.core.sessions import Session
+from turnkeep.core.storage.erasure import erase
 from turnkeep.errors import InvalidRequest
 from turnkeep.http.request import Request
 from turnkeep.http.response import JSON, Response

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from turnkeep.core.context.plan import Plan
+from turnkeep.core.context.window import Window
 from turnkeep.core.continuing import unmatched_result
-from turnkeep.core.head import Head
-from turnkeep.core.plan import Plan
-from turnkeep.core.records import TurnRequest
-from turnkeep.core.window import Window
+from turnkeep.core.storage.head import Head
+from turnkeep.core.storage.records import TurnRequest
 from turnkeep.errors import Conflict, Forbidden, InvalidRequest
 from turnkeep.http.openai_api import names, repeats
 from turnkeep.http.openai_api.inputs import to_messages, unsupported

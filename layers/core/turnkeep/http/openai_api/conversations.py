@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from turnkeep.core import history, sessions
-from turnkeep.core.entries import Entry
-from turnkeep.core.head import SECOND, read_head
 from turnkeep.core.sessions import Session
+from turnkeep.core.storage.entries import Entry
+from turnkeep.core.storage.head import SECOND, read_head
 from turnkeep.errors import Conflict, Forbidden
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.asking import check_not_waiting

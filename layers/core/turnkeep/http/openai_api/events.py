@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from turnkeep.core.events import Event
+from turnkeep.core.turns.events import Event
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.items import Item, message_item, reasoning_item, text_part
 from turnkeep.rules.names import Address

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from turnkeep.core.entries import Entry
-from turnkeep.core.state import TurnState, open_calls
+from turnkeep.core.storage.entries import Entry
+from turnkeep.core.turns.state import TurnState, open_calls
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.reasoning import Sealed, has_reasoning, thought_in
 from turnkeep.rules.messages import Message, text_of

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from turnkeep.core import ids
+from turnkeep.core.storage import ids
 from turnkeep.errors import NotFound
 from turnkeep.http.request import Request
 from turnkeep.rules.jsontext import to_json

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from turnkeep.core import sessions, transcript
-from turnkeep.core.entries import Entry
-from turnkeep.core.head import Head
+from turnkeep.core import sessions
+from turnkeep.core.storage import transcript
+from turnkeep.core.storage.entries import Entry
+from turnkeep.core.storage.head import Head
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.items import Item, history_items
 from turnkeep.http.request import Request

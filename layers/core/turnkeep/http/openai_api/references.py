@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from turnkeep.core.head import read_head
+from turnkeep.core.storage.head import read_head
 from turnkeep.core.threads import batched, each
 from turnkeep.errors import InvalidRequest, NotFound, TooLarge
 from turnkeep.http.openai_api import names

@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from turnkeep.core import bodies, transcript
 from turnkeep.core.backend import Backend
-from turnkeep.core.head import Head, read_head
-from turnkeep.core.records import TurnRecord, record_key
+from turnkeep.core.storage import bodies, transcript
+from turnkeep.core.storage.head import Head, read_head
+from turnkeep.core.storage.records import TurnRecord, record_key
 from turnkeep.errors import StorageUnavailable
 from turnkeep.rules.jsontext import to_json
 from turnkeep.rules.names import Address, digest

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from turnkeep.core.head import SECOND
-from turnkeep.core.records import TurnRecord
-from turnkeep.core.state import TurnState
+from turnkeep.core.storage.head import SECOND
+from turnkeep.core.storage.records import TurnRecord
+from turnkeep.core.turns.state import TurnState
 from turnkeep.http.failures import redact_error
 from turnkeep.http.openai_api import names
 from turnkeep.http.openai_api.items import output_items

@@ -9,16 +9,16 @@ from typing import Any
 
 from turnkeep.core import continuing, sessions
 from turnkeep.core.backend import Backend
-from turnkeep.core.head import SECOND, Head, read_head
-from turnkeep.core.options import Sending
-from turnkeep.core.plan import Plan
-from turnkeep.core.preview import preview
-from turnkeep.core.records import TurnRequest
-from turnkeep.core.retries import Delivery
-from turnkeep.core.sending import Started, send
-from turnkeep.core.state import TurnState
+from turnkeep.core.context.plan import Plan
+from turnkeep.core.context.window import Window
+from turnkeep.core.storage.head import SECOND, Head, read_head
+from turnkeep.core.storage.records import TurnRequest
 from turnkeep.core.threads import spawn
-from turnkeep.core.window import Window
+from turnkeep.core.turns.options import Sending
+from turnkeep.core.turns.preview import preview
+from turnkeep.core.turns.retries import Delivery
+from turnkeep.core.turns.sending import Started, send
+from turnkeep.core.turns.state import TurnState
 from turnkeep.errors import Conflict, InvalidRequest, NotFound, StorageUnavailable, TurnkeepError
 from turnkeep.http.openai_api import names, repeats
 from turnkeep.http.openai_api.asking import Asking
@@ -241,7 +241,7 @@ class Responding:
         return send(backend, self.address, self.turn, how)
 
     def _scratch(self) -> tuple[Backend, Head | None]:
-        from turnkeep.core import scratch  # It brings SQLite, which a Lambda rarely needs.
+        from turnkeep.core.turns import scratch  # It brings SQLite, which a Lambda rarely needs.
 
         backend = self.request.backend
         if self._is_new:

@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from turnkeep.core import history, resuming, transcript
-from turnkeep.core.follow import Followed, get_turn
-from turnkeep.core.head import read_head
-from turnkeep.core.state import TurnState, read_record
-from turnkeep.core.sweep import retire
+from turnkeep.core import history
+from turnkeep.core.storage import transcript
+from turnkeep.core.storage.head import read_head
+from turnkeep.core.storage.sweep import retire
+from turnkeep.core.turns import resuming
+from turnkeep.core.turns.follow import Followed, get_turn
+from turnkeep.core.turns.state import TurnState, read_record
 from turnkeep.errors import InvalidRequest, NotFound
 from turnkeep.http.openai_api import names, repeats
 from turnkeep.http.openai_api.asking import Asking

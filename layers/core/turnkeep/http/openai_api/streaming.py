@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from turnkeep.core.events import KEEP_ALIVE_SECONDS, KEEP_SECONDS, Event, stored_events
-from turnkeep.core.follow import Followed, get_turn
-from turnkeep.core.head import SECOND, read_head
-from turnkeep.core.sending import Started
+from turnkeep.core.storage.head import SECOND, read_head
+from turnkeep.core.turns.events import KEEP_ALIVE_SECONDS, KEEP_SECONDS, Event, stored_events
+from turnkeep.core.turns.follow import Followed, get_turn
+from turnkeep.core.turns.sending import Started
 from turnkeep.errors import TurnkeepError
 from turnkeep.http.failures import explain
 from turnkeep.http.openai_api.events import Narrator, Told

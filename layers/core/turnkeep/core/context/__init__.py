@@ -1,0 +1,1 @@
+"""What the model is shown: the settings, the window and the summary."""

@@ -1,0 +1,1 @@
+"""How a session lies in a store, and the writes that keep it whole."""

@@ -1,0 +1,1 @@
+"""Running a turn. Start at `turn.py`."""
