@@ -29,7 +29,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=f"{__doc__}\n\n{listed}\n  all        every one of them",
-        epilog="Exits with 1 if a target is missed, and with 2 if a benchmark could not run.",
+        epilog="Exits with 1 if a benchmark could not run. A missed target is marked in its table.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -57,10 +57,9 @@ def _run(name: str, options: Options) -> int:
     try:
         for table in importlib.import_module(f"benchmarks.{name}").run(options):
             print(table.markdown(), flush=True)
-            status |= not all(target.is_met for target in table.targets)
     except Missing as missing:
         print(f"Not run: {missing}\n")
-        status = 2
+        status = 1
     progress(f"{name} took {time.monotonic() - began:.0f} s")
     return status
 

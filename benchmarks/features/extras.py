@@ -108,7 +108,7 @@ KINDS = (Plain, Keyed, Quiet, Limited, Unwindowed, Summarized, Conversation, Cha
 
 def run(options: Options) -> Iterator[Table]:
     with running_services() as services:
-        yield _turns(_measure(services, passes=2 if options.quick else 8))
+        yield _turns(_measure(services, passes=2 if options.quick else 16))
         yield _totals(services, turns=40 if options.quick else 200)
 
 

@@ -71,10 +71,11 @@ def speed(results: Results) -> Table:
     for name, figure, peers, wanted in leads:
         lead = min(_lead(results, figure, peers, length) for length in LENGTHS)
         targets.append(Target(f"{name} over ours", lead, at_least=wanted, unit="x"))
-    samples = results[API]
+    fewest, *_, most = sorted(len(figures.warm[LENGTHS[0]]) for figures in results.values())
     note = (
-        f"Medians of {len(samples.cold)} cold starts and {len(samples.warm[LENGTHS[0]])} warm "
-        f"turns on Python 3.13, all precompiled. Messages have {workload.QUESTION} characters, "
+        f"Medians of {len(results[API].cold)} cold starts, and of {fewest} warm turns for a peer "
+        f"and {most} for the rest, "
+        f"on Python 3.13, all precompiled. Messages have {workload.QUESTION} characters, "
         f"replies {workload.REPLY} and the prompt {workload.PROMPT:,}; the window is "
         f"{workload.WINDOW} rounds. Each storage call takes {STORAGE_MS} ms. The model takes "
         f"{MODEL_MS} ms, which is not counted. Only turnkeep authenticates, logs and records "
