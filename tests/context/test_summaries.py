@@ -89,7 +89,9 @@ def test_it_cuts_only_between_rounds_and_uses_its_own_prompt():
     assert app.model.last.messages[1:6] == tool_round
 
 
-@pytest.mark.parametrize("failure", [Fail(500), Say(""), Say(refusal="No.")])
+@pytest.mark.parametrize(
+    "failure", [Fail(500), Say(""), Say(refusal="No."), Say("The", finish_reason="content_filter")]
+)
 def test_a_failed_summary_loses_nothing_and_is_not_asked_for_on_every_turn(failure):
     app = summarizing(
         SMALL, rounds(5), reply=lambda r: failure if r.model == "summarizer" else "OK"

@@ -138,6 +138,8 @@ class Summarizer:
         usage = reply.usage or Usage(count_message(message), count_message(reply.message))
         self.used += usage
         pay(self.backend, self.head, ids.new_token(), usage, turns=0)
+        if reply.finish_reason == "content_filter":
+            raise ModelError("The provider's content filter cut the summary off.")
         if not (summary := text_of(reply.message).strip()):
             raise ModelError("The model wrote an empty summary.")
         return cut_text(summary, _LONGEST_SUMMARY)
