@@ -192,3 +192,11 @@ def test_cancel_keeps_the_text_so_far(chats, provider, elsewhere):
     assert session.last_turn["status"] == "cancelled"
     assert chats.texts() == ["A story", "Once"]
     assert not session.cancel()
+
+
+@pytest.mark.parametrize("settings", [{}, {"chain": [{"name": "answer", "prompt": "{input}"}]}])
+def test_a_refusal_reads_the_same_sent_or_streamed(provider, settings):
+    provider.default = Say(refusal="I cannot.")
+    session = ChatSession(provider.client(), model="m", **settings)
+    assert list(session.stream_text("hi")) == ["I cannot."]
+    assert session.send("hi") == "I cannot."

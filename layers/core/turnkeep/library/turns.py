@@ -141,11 +141,18 @@ def as_messages(content: Content) -> list[Message]:
 
 def texts(events: Iterator[Event]) -> Iterator[str]:
     """The text deltas, and then the error of a turn that failed."""
+    has_text = False
     for event in events:
+        if event.name in ("step.started", "text.delta"):
+            has_text = event.name == "text.delta"
         if event.name == "text.delta":
             yield event.data["text"]
-        elif event.name == "turn.finished" and event.data["error"]:
-            raise TurnkeepError.from_dict(event.data["error"] | {"turn_id": event.data["id"]})
+        elif event.name == "turn.finished":
+            turn = event.data
+            if turn["error"]:
+                raise TurnkeepError.from_dict(turn["error"] | {"turn_id": turn["id"]})
+            if turn["status"] == "completed" and turn["reply"] and not has_text:
+                yield turn["reply"]  # A refusal comes in no delta.
 
 
 def turn_of(backend: Backend, head: Head, answers: Sequence[resuming.Answer]) -> str:

@@ -54,7 +54,8 @@ def _ask_model(
 ) -> dict[str, Any]:
     most = steps.builder.ceiling // 3
     values = attempt.plan.variables | {name: cut_text(text, most) for name, text in outputs.items()}
-    return {"output": text_of(steps.ask(step.messages, values, quiet=quiet).message)}
+    message = steps.ask(step.messages, values, quiet=quiet).message
+    return {"output": text_of(message) or message.get("refusal", "")}
 
 
 def _run_tool(
