@@ -53,6 +53,7 @@ def test_calls_are_put_together_whatever_the_habit(provider, ask, habits):
         ([(0, "x", "a", '{"k":"}'), (0, None, None, '{"}')], 'a{"k":"}{"}'),
         ([(0, "x", "get_", ""), (0, None, "date", "{}")], "get_date{}"),
         ([(0, "x", "a", None), (0, "y", "a", None)], "a{} a{}"),
+        ([(0, "x", "a", {}), (0, None, None, '{"k"'), (0, None, None, ":1}")], 'a{"k":1}'),
     ],
 )
 def test_interleaved_repeated_and_split_deltas(provider, model, deltas, expected):
@@ -105,6 +106,12 @@ def test_the_token_limit_takes_the_name_that_the_provider_wants(provider, model)
     model.complete(request(options={"max_output_tokens": 9}))
     assert provider.requests[0].body["max_tokens"] == provider.last.body["max_completion_tokens"]
     assert "max_tokens" not in provider.last.body
+
+
+@pytest.mark.parametrize("said", [{}, {"message": {"content": "Hal"}}])
+def test_geminis_filter_is_known_with_its_cause_attached(provider, model, said):
+    provider.script(Raw({"choices": [{"finish_reason": "content_filter: RECITATION", **said}]}))
+    assert model.complete(request()).finish_reason == "content_filter"
 
 
 def test_done_without_a_finish_is_not_a_whole_reply(provider, model):

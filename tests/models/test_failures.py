@@ -21,6 +21,7 @@ def error_for(provider, step):
         Raw("<html>nginx</html>", "text/html", 413),
         Fail(400, "prompt is too long: 210000 tokens > 200000 maximum"),
         Fail(400, "Input is too long for requested model."),
+        Fail(400, "max_tokens must be at least 1, got -2119."),
         Fail(500, "the request exceeds the available context size"),
         Raw([{"error": {"message": "The input token count (9) exceeds the maximum"}}], status=400),
         Raw({"error": {"message": "maximum context length is 8192 tokens", "code": 400}}),

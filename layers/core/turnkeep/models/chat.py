@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any, ClassVar
 
 from turnkeep.models.chat_calls import Calls
+from turnkeep.models.chat_history import alternating, with_short_ids
 from turnkeep.models.chat_options import chat_settings
 from turnkeep.models.dialect import (
     Delta,
@@ -34,6 +35,8 @@ _QUIRKS = {
     "max_completion_tokens": "max_completion_tokens",
     "reasoning_content": "reasoning_content on every message",
     "thought_signature": "a signature on every call",
+    **dict.fromkeys(("tool call id was", "].id'"), "short ids"),
+    **dict.fromkeys(("unexpected role", "must alternate"), "alternating roles"),
 }
 # Gemini's word for a call that it did not make itself.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -59,7 +62,12 @@ class Chat:
         limit_name = "max_completion_tokens" if "max_completion_tokens" in quirks else "max_tokens"
         body = chat_settings(self._request, limit_name)
         body["model"] = self._request.model
-        body["messages"] = [self._outgoing(message, quirks) for message in self._request.messages]
+        messages = self._request.messages
+        if "short ids" in quirks:
+            messages = with_short_ids(messages)
+        if "alternating roles" in quirks:
+            messages = alternating(messages)
+        body["messages"] = [self._outgoing(message, quirks) for message in messages]
         if stream:
             body["stream"] = True
             if "no stream_options" not in quirks:
@@ -71,7 +79,8 @@ class Chat:
 
     def read_whole(self, body: Json) -> Iterator[Delta]:
         yield from self._read(body, "message")
-        if not body.get("choices") or not isinstance(body["choices"][0].get("message"), dict):
+        has_message = body.get("choices") and isinstance(body["choices"][0].get("message"), dict)
+        if not (has_message or self._finish_reason in _CUT_OFF):
             raise ReportedFailure("the reply has no choices")
         self.finished = True
 
@@ -80,6 +89,8 @@ class Chat:
 
     def reply(self) -> Reply:
         calls = self._calls.all
+        if calls and self._finish_reason in _CUT_OFF:
+            calls[-1].pieces.append("")  # Arguments that never came must not read as `{}`.
         native = dict(self._native)
         if "reasoning_content" in native:
             native["reasoning_content"] = str(self._reasoning)
@@ -133,7 +144,7 @@ class Chat:
         elif content:
             yield "text", self._text.add(content)
         if reason := choice.get("finish_reason"):
-            self._finish_reason = reason.lower()
+            self._finish_reason = reason.lower().partition(":")[0]  # Gemini adds the cause.
             if choice.get("error") or self._finish_reason in _FAILED:
                 raise ReportedFailure(choice.get("error") or f"the reply ended with `{reason}`")
             self.finished = True

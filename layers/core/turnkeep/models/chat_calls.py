@@ -39,7 +39,10 @@ class Calls:
         if call is None or _names_another(call, call_id, name):
             call = self._start()
         elif piece and piece.startswith("{") and _is_closed(call):
-            call = self._start(call.name)
+            if call.arguments == "{}" and not name and call_id in (None, "", call.id):
+                call.pieces.clear()  # Some servers open a call with `{}` in place of nothing.
+            else:
+                call = self._start(call.name)
         self._at_index[index] = call
 
         call.id = call.id or call_id

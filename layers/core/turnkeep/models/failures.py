@@ -12,6 +12,7 @@ _OVERFLOW = (
     r"|too many (input |total text )?(tokens|bytes)|maximum (prompt|model|sequence) length"
     r"|input (token count|length).{0,40}exceed|exceeded model token limit|max_new_tokens. must be"
     r"|reduce the length of|range of input length|tokens exceed the configured limit"
+    r"|max_tokens must be at least 1, got -\d\d"
 )
 _THROTTLED = r"throttl|rate.?limit|please wait|too many requests|per (min|day)"
 _OUT_OF_CREDIT = r"insufficient_quota|billing_hard_limit"
@@ -27,7 +28,9 @@ def provider_error(status: int | None, body: object, api_key: str = "") -> Model
     quote = redact(said, api_key) or "it gave no reason"
 
     throttled = status == 429 or re.search(_THROTTLED, signs)
-    if status == 413 or (not throttled and re.search(_OVERFLOW, signs)):
+    # OpenAI's 429 for one request over the whole allowance of a minute, which no wait can cure.
+    never_fits = status == 413 or "request too large for" in signs
+    if never_fits or (not throttled and re.search(_OVERFLOW, signs)):
         return ContextOverflow(f"The request is too long for the model: {quote}")
     if status == 401:  # The provider's own words would quote part of the key.
         return ModelError(

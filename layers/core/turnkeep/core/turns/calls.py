@@ -115,7 +115,7 @@ def _needs(attempt: Attempt, call: Call) -> str | None:
     if (use := plan.uses.get(call.name)) is None:
         known = f"The tools are: {', '.join(plan.uses)}." if plan.uses else "There are no tools."
         raise ToolError(f"There is no tool `{call.name[:100]}`. {known}")
-    if record.finish_reason == "length" and not call.arguments.strip():
+    if record.finish_reason in ("length", "content_filter") and not call.arguments.strip():
         raise ToolError(f"`{call.name}` was not run: the reply was cut off before its arguments.")
     spec = _spec(plan, call.name)
     given = record.approvals.get(call.id, {}).get("needs")
