@@ -79,7 +79,7 @@ def test_a_plain_lambda_gets_its_bound_argument_from_the_caller(cli, model):
 @pytest.mark.parametrize(
     ("schema", "more", "cause"),
     [
-        ('{"type": "object",\n}', (), "line 2"),
+        ('{"type": "object",\nx}', (), "line 2"),
         ("[]", (), "must hold a JSON object"),
         ("{}", ("--bind", "customer_id"), "customer_id=user"),
         (json.dumps(SCHEMA), ("--bind", "nothing=user"), "nothing"),
