@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from turnkeep.accounts.cache import Clock
-from turnkeep.accounts.caller import EVERYONE, Caller
+from turnkeep.accounts.caller import Caller, check_user
 from turnkeep.accounts.issuers import Issuers
 from turnkeep.accounts.keys import Keys, is_token
 from turnkeep.accounts.tokens import ISSUER, Tokens
 from turnkeep.errors import Forbidden, InvalidRequest, Unauthorized
 from turnkeep.rules.jsontext import check_json
-from turnkeep.rules.names import DEFAULT, check_name
+from turnkeep.rules.names import DEFAULT
 from turnkeep.stores.protocol import Store
 
 # An issuer's clock may be ahead of ours, and its tokens are used the moment they are made.
@@ -42,9 +42,7 @@ class Authenticator:
         key = self.keys.find(bearer)
         if key is None:
             raise Unauthorized("The API key is unknown or was revoked.")
-        if user == EVERYONE:
-            raise InvalidRequest("`X-User-Id` must name one user, not `*`.", param="X-User-Id")
-        return Caller(key.tenant, check_name(user, "X-User-Id"), key_id=key.id)
+        return Caller(key.tenant, check_user(user, "X-User-Id"), key_id=key.id)
 
     def _by_token(self, token: str) -> Caller:
         import jwt

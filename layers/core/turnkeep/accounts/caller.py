@@ -48,6 +48,13 @@ class Caller:
             raise Forbidden(f"This token cannot {action}. It needs `manage`.")
 
 
+def check_user(user: object, param: str) -> str:
+    """Return `user` if a request could act for it."""
+    if user == EVERYONE:
+        raise InvalidRequest(f"`{param}` must name one user, not `{EVERYONE}`.", param=param)
+    return check_name(user, param)
+
+
 def check_token_user(user: object) -> str:
     """Return `user` if a token may name it."""
     if user in (DEFAULT, EVERYONE):

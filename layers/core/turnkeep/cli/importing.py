@@ -11,6 +11,7 @@ from typing import Any, Literal
 import click
 
 from turnkeep.accounts.agents import Agents
+from turnkeep.accounts.caller import check_user
 from turnkeep.cli import options
 from turnkeep.cli.offline import offline_backend
 from turnkeep.cli.reading import Document, ExportedTenant, Found, read_messages, read_sessions
@@ -153,7 +154,7 @@ class _Importer:
         if "id" not in given:
             raise InvalidRequest("A session needs an `id`, so that a second import can know it.")
         named = given.pop("user", None)
-        user = self.user if named is None else options.check_user(_name(named), "user")
+        user = self.user if named is None else check_user(_name(named), "user")
         address = Address(self.tenant, user, _name(given.pop("id")))
         about = {name: given.pop(name, None) for name in ("title", "metadata")}
         agent, created = given.pop("agent", None) or DEFAULT, _time(given.pop("created_at", None))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from turnkeep.accounts.caller import EVERYONE
+from turnkeep.accounts.caller import check_user
 from turnkeep.errors import InvalidRequest, TurnkeepError
 from turnkeep.rules.jsontext import parse_json
 from turnkeep.rules.names import DEFAULT, check_name
@@ -20,13 +20,6 @@ if TYPE_CHECKING:
 def checked_name(_: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
     """A callback that refuses what cannot name a tenant, a user, an agent or a session."""
     return None if name is None else check_name(name, parameter.opts[0])
-
-
-def check_user(user: Any, param: str) -> str:
-    """Return `user` if a request could act for it."""
-    if user == EVERYONE:
-        raise InvalidRequest(f"`{param}` must name one user, not `{EVERYONE}`.")
-    return check_name(user, param)
 
 
 def one_user(_: click.Context, parameter: click.Parameter, user: str | None) -> str | None:

@@ -11,7 +11,7 @@ from turnkeep.core.sessions import check_round
 from turnkeep.core.storage import ids, transcript
 from turnkeep.core.storage.entries import Entry, check_messages, check_notes, number
 from turnkeep.core.storage.forgetting import forget_now, mark_forget
-from turnkeep.core.storage.head import Head, read_head
+from turnkeep.core.storage.head import Head, changed_by_another, read_head
 from turnkeep.core.storage.records import IdempotencyKey
 from turnkeep.core.turns.claims import close_open_turn, holding
 from turnkeep.core.turns.state import read_record
@@ -140,7 +140,7 @@ def rewrite(backend: Backend, seen: Head, keep: int, messages: Sequence[Message]
     check_messages(messages)
     with holding(backend, seen.address) as lease:
         if lease.head.version != seen.version:
-            raise Conflict("Another writer has changed this session. Load it again.")
+            raise changed_by_another()
         close_open_turn(lease)
         head = lease.head
         keep = head.length if keep >= seen.length else keep

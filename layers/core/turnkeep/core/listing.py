@@ -16,6 +16,7 @@ from turnkeep.rules import limits
 from turnkeep.rules.jsontext import to_json
 from turnkeep.rules.names import Address, check_name, digest
 from turnkeep.stores.protocol import Index, Key, Listed
+from turnkeep.stores.scan import entries_of
 
 T = TypeVar("T")
 
@@ -81,17 +82,11 @@ def sessions_from(
     index: Index = "tenant" if user is None else "user"
     owner = _owner(tenant, user)
     scope = digest("all", *owner)
-    first = _listed(cursor, scope)
-
-    def entries() -> Iterator[Listed]:
-        after = first
-        while page := backend.store.listing(index, digest(*owner), limit=_BATCH, after=after):
-            yield from page
-            after = page[-1]
+    entries = entries_of(backend.store, index, digest(*owner), _BATCH, _listed(cursor, scope))
 
     def each_once() -> Iterator[tuple[Session, str]]:
         seen: set[Key] = set()
-        for entry, session in _sessions_at(backend, entries()):
+        for entry, session in _sessions_at(backend, entries):
             if session and entry.key not in seen:
                 seen.add(entry.key)
                 yield session, _seal(scope, entry.order, entry.key.partition)

@@ -14,7 +14,14 @@ from turnkeep.core.context.summaries import read_summary
 from turnkeep.core.storage import ids, jobs, transcript
 from turnkeep.core.storage.about import about_key, retitle
 from turnkeep.core.storage.entries import Entry, check_messages, restore
-from turnkeep.core.storage.head import EMPTY_HISTORY, NO_LEASE, Head, read_head, stored_head
+from turnkeep.core.storage.head import (
+    EMPTY_HISTORY,
+    NO_LEASE,
+    Head,
+    changed_by_another,
+    read_head,
+    stored_head,
+)
 from turnkeep.core.storage.publishing import stage
 from turnkeep.core.storage.sweep import retire
 from turnkeep.core.turns.state import read_record
@@ -143,7 +150,7 @@ def update(
     for _ in range(_TRIES):
         old, now = get(backend, address), backend.now()
         if seen and seen.same("revision") != old.head.same("revision"):
-            raise Conflict("Another writer has changed this session. Load it again.")
+            raise changed_by_another()
         new = _changed(old, changes)
         values: dict[str, Value] = {"revision": old.head.revision + 1, "updated": now}
         _check_about(new)

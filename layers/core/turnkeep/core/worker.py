@@ -14,6 +14,7 @@ from turnkeep.core.storage import erasure, jobs
 from turnkeep.core.storage.forgetting import forget, trim
 from turnkeep.core.storage.head import SECOND, Head, order, stored_head
 from turnkeep.core.storage.jobs import Job
+from turnkeep.core.storage.spending import check_budgets
 from turnkeep.core.storage.sweep import retire, sweep
 from turnkeep.core.turns.queueing import run_queue
 from turnkeep.errors import (
@@ -127,15 +128,14 @@ def _do(backend: Backend, job: Job, deadline: float) -> int | None:
 
 
 def _summarize(backend: Backend, head: Head, job: Job, deadline: float) -> int | None:
-    if list(head.version[:3]) != job.data["at"]:
+    if list(head.edition) != job.data["at"]:
         return None
     options = {name: job.data[name] for name in ("provider", "model", "prompt", "piece")}
     summarizer, through = Summarizer(backend, head, **options), job.data["through"]
     summary = read_summary(backend, head)
     try:
         while (summary.through if summary else 0) < through:
-            if backend.meter:
-                backend.meter.check_budgets(head.address.tenant, head.address.user)
+            check_budgets(backend, head)
             summary = summarizer.fold(summary, through)
             if backend.clock() > deadline - 100:
                 return 0

@@ -90,7 +90,8 @@ class _Resolver:
             if not request.can_stream:
                 response = replace(response, body=_buffered(response))
         except Exception as exception:  # noqa: BLE001 - a bug, too, gets the documented shape
-            response = self._refuse(request, exception)
+            # The error gets no name here, or this frame would hold the body in a reference cycle.
+            response = error_response(request, explain(request, exception))
 
         def finish() -> None:
             # The route, not the path, which holds names that users chose.
@@ -107,12 +108,6 @@ class _Resolver:
         headers = {**_HEADERS, "X-Request-Id": request.id, **request.response_headers}
         headers |= response.headers
         return powertools.Response(response.status, response.content_type, body, headers)
-
-    def _refuse(self, request: Request, exception: Exception) -> Response:
-        """Apart, since in the catching frame `error` would hold the body in a reference cycle."""
-        error = explain(request, exception)
-        own = self._routes.on_error and self._routes.on_error(request, error)
-        return own or error_response(request, error)
 
     def _call(
         self, request: Request, route: Route | None, parameters: Mapping[str, str]

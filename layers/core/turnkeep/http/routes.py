@@ -8,13 +8,11 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 from pydantic import ConfigDict
 
-from turnkeep.errors import TurnkeepError
 from turnkeep.http.request import Request, decoded
 from turnkeep.http.response import Response, json_response
 from turnkeep.rules.schema import Schema
 
 Needs: TypeAlias = Literal["nothing", "caller", "manage", "key"]
-ErrorHandler: TypeAlias = Callable[[Request, TurnkeepError], Response | None]
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The first pattern that matches names the module. So a turn loads no other route's code.
@@ -93,15 +91,14 @@ class _Options(TypedDict, total=False):
 
 
 class Routes:
-    """A module's routes. `on_error` may answer an error itself; `None` leaves it to the map.
+    """A module's routes.
 
     If they are `closed`, a route that takes no query or no body refuses one. Ignored, the `user`
     of `DELETE …?user=ann` would leave it to delete someone else's session.
     """
 
-    def __init__(self, on_error: ErrorHandler | None = None, *, closed: bool = False) -> None:
+    def __init__(self, *, closed: bool = False) -> None:
         self.all: list[Route] = []
-        self.on_error = on_error
         self._closed = closed
 
     def __call__(self, method: str, path: str, **options: Unpack[_Options]) -> Callable[[F], F]:

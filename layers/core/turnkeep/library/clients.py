@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any, cast, get_args
 
-from turnkeep.models import Api, Listener, Model, ModelRequest, Reply, open_model
+from turnkeep.models import Api, Listener, Model, ModelRequest, Reply, is_openai, open_model
 
 
 def model_of(client: object, api: Api | None) -> Model:
@@ -53,8 +53,8 @@ class _ClientModel:
         if self._direct and _is_untouched(client):
             return self._direct
         host = getattr(getattr(client, "base_url", None), "host", "")
-        is_openai = isinstance(host, str) and f".{host}".endswith(".api.openai.com")
-        apis: list[Api] = ["responses", "chat"] if is_openai else ["chat"]
+        at_openai = isinstance(host, str) and is_openai(host)
+        apis: list[Api] = ["responses", "chat"] if at_openai else ["chat"]
         apis = [api for api in apis if callable(_create_of(client, api))] or ["responses"]
         apis = [self._api] if self._api else apis
         replaced = [api for api in apis if not _is_stock(_create_of(client, api))]

@@ -7,7 +7,7 @@ from typing import Any
 from turnkeep.core import sessions
 from turnkeep.core.backend import Backend
 from turnkeep.core.sessions import Session
-from turnkeep.core.storage.head import Head, find_head, read_head
+from turnkeep.core.storage.head import Head, changed_by_another, find_head, read_head
 from turnkeep.errors import Conflict, SessionNotFound
 from turnkeep.library.history import History, as_dicts
 from turnkeep.rules.names import DEFAULT, Address
@@ -100,7 +100,7 @@ class Draft:
         seen, edits = self.stored.head, copy.deepcopy(_changes(self._base, self.details))
         is_revised = (head.birth, head.revision) != (seen.birth, seen.revision)
         # The default title follows the first message.
-        is_retitled = (head.titled, *head.version[:3]) != (seen.titled, *seen.version[:3])
+        is_retitled = (head.titled, *head.edition) != (seen.titled, *seen.edition)
         if (is_revised or is_retitled) and not (is_revised and edits):
             self._take(sessions.describe(self.backend, [head])[0])
             self._set(self.details | edits)
@@ -132,7 +132,7 @@ class Draft:
         now = read_head(self.backend, self.address)
         is_current = self.history.seen and now.version == self.history.seen.version
         if not is_current or (now.birth, now.revision) != (seen.birth, seen.revision):
-            raise Conflict("Another writer has changed this session. Load it again.")
+            raise changed_by_another()
 
     def _take(self, stored: Session | None) -> None:
         self.stored, self.head = stored, stored.head if stored else None

@@ -12,8 +12,8 @@ from turnkeep.core import history
 from turnkeep.core.backend import Backend
 from turnkeep.core.storage import ids, transcript
 from turnkeep.core.storage.entries import Entry, check_messages
-from turnkeep.core.storage.head import Head, read_head
-from turnkeep.errors import Conflict, InvalidRequest
+from turnkeep.core.storage.head import Head, changed_by_another, read_head
+from turnkeep.errors import InvalidRequest
 from turnkeep.library.watching import Watch
 from turnkeep.rules.messages import Message
 
@@ -52,7 +52,7 @@ class History:
         if self._messages is None:
             head = self.seen and read_head(self._backend, self.seen.address)
             # What was seen can still be read after appends, and after no other change.
-            is_intact = head and self.seen and head.version[:3] == self.seen.version[:3]
+            is_intact = head and self.seen and head.edition == self.seen.edition
             self._read(self.seen if is_intact else head)
         assert self._messages is not None
         return self._messages
@@ -78,7 +78,7 @@ class History:
             # Feedback leaves the history's version as it is, and must not be written over.
             later = transcript.read(self._backend, seen, keep + 1, seen.length)
             if [e.notes for e in later if e.role] != [o.notes for o in self._origins[same:]]:
-                raise Conflict("Another writer has changed this session. Load it again.")
+                raise changed_by_another()
         times = {id(o.shown): {"created_at": ids.to_timestamp(o.at)} for o in self._origins[same:]}
         changed = as_dicts(times[id(m)] | m if id(m) in times else m for m in messages[same:])
         try:
@@ -96,7 +96,7 @@ class History:
         if self._messages is not None and (seen is None or head.version != seen.version):
             if self.is_edited:
                 return
-            is_intact = seen and head.version[:3] == (seen.birth, seen.clears, seen.edits + rewound)
+            is_intact = seen and head.edition == (seen.birth, seen.clears, seen.edits + rewound)
             self._read(head, min(seen.length, head.length) if seen and is_intact else None)
         self.seen = head
 

@@ -15,12 +15,17 @@ Api = Literal["chat", "responses"]
 _OPENAI_URL = "https://api.openai.com/v1"
 
 
+def is_openai(host: str) -> bool:
+    """Whether a host is OpenAI's own API, in any region."""
+    return f".{host}".endswith(".api.openai.com")
+
+
 def open_model(client: "OpenAI", api: Api | None = None) -> Model:
     """The model behind `client`: Responses for OpenAI itself, Chat Completions for the rest."""
     from turnkeep.models.remote import RemoteModel
 
     if api is None:
-        api = "responses" if f".{client.base_url.host}".endswith(".api.openai.com") else "chat"
+        api = "responses" if is_openai(client.base_url.host) else "chat"
     if api == "chat":
         from turnkeep.models.chat import Chat
 

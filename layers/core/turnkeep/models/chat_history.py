@@ -1,23 +1,23 @@
 """A valid history, recast for a provider that has refused it for rules of its own."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from turnkeep.models.dialect import Json
 from turnkeep.rules.messages import SYSTEM_ROLES, has_media, text_of
+from turnkeep.rules.repair import short_id
 
 Messages = Sequence[Mapping[str, Any]]
 
 
 def with_short_ids(messages: Messages) -> Messages:
-    """Each call's id as nine letters and digits, the one form that every provider takes."""
+    """Each call's id in the form that every provider takes."""
     recast = [dict(message) for message in messages]
     for message in recast:
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [{**call, "id": _short(call["id"])} for call in calls]
+            message["tool_calls"] = [{**call, "id": short_id(call["id"])} for call in calls]
         if call_id := message.get("tool_call_id"):
-            message["tool_call_id"] = _short(call_id)
+            message["tool_call_id"] = short_id(call_id)
     return recast
 
 
@@ -30,10 +30,6 @@ def alternating(messages: Messages) -> Messages:
         else:
             runs.append([message])
     return [run[0] if len(run) == 1 else _joined(run) for run in runs]
-
-
-def _short(call_id: str) -> str:
-    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _without_gaps(messages: Messages) -> Iterator[Json]:

@@ -39,6 +39,11 @@ def repair(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     return repaired
 
 
+def short_id(text: str) -> str:
+    """Nine letters and digits, the one form of a call's id that every provider takes."""
+    return hashlib.sha256(text.encode()).hexdigest()[:9]
+
+
 def _plain(message: Mapping[str, Any]) -> Message:
     role = "system" if message["role"] in SYSTEM_ROLES else message["role"]
     plain: Message = {"role": role, "content": text_of(message) or message.get("refusal")}
@@ -60,8 +65,7 @@ def _is_empty_text(part: Mapping[str, Any]) -> bool:
 def _call(call: Mapping[str, Any], used_ids: set[str], is_native: bool) -> dict[str, Any]:
     call_id = call.get("id") or ""
     while not call_id or call_id in used_ids or (len(call_id) > _LONGEST_ID and not is_native):
-        # Nine letters and digits is the one form of id that every provider takes.
-        call_id = hashlib.sha256(f"{call_id}/{len(used_ids)}".encode()).hexdigest()[:9]
+        call_id = short_id(f"{call_id}/{len(used_ids)}")
     used_ids.add(call_id)
     function = call["function"]
     name = re.sub(r"[^A-Za-z0-9_-]", "_", function["name"])[:64] or "unnamed"

@@ -16,6 +16,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.hooks import first_non_none_response
 
+from turnkeep.rules.jsontext import to_json
 from turnkeep.stores.dynamo_requests import Request
 
 # These are answers, not faults, and asking again would be billed again.
@@ -45,7 +46,7 @@ def _try(client: Any, operation: str, request: Request) -> Any:
         "Content-Type": "application/x-amz-json-1.0",
         "X-Amz-Target": f"DynamoDB_20120810.{operation}",
     }
-    body = json.dumps(request, ensure_ascii=False, separators=(",", ":")).encode()
+    body = to_json(request).encode()
     unsigned = AWSRequest("POST", f"{client.meta.endpoint_url.rstrip('/')}/", headers, body)
     signer = SigV4Auth(credentials.get_frozen_credentials(), "dynamodb", client.meta.region_name)
     signer.add_auth(unsigned)

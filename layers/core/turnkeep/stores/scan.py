@@ -22,9 +22,10 @@ def items_between(store: Store, partition: str, first: str, last: str) -> Iterat
         first = page.items[-1].key.sort + "\0"
 
 
-def entries_of(store: Store, index: Index, group: str, page: int = _PAGE) -> Iterator[Listed]:
-    """Every entry of one group of an index, a page at a time."""
-    after = None
+def entries_of(
+    store: Store, index: Index, group: str, page: int = _PAGE, after: Listed | None = None
+) -> Iterator[Listed]:
+    """Every entry of one group of an index, or those `after` one, a page at a time."""
     while True:
         entries = store.listing(index, group, limit=page, after=after)
         yield from entries

@@ -153,7 +153,7 @@ class Summarizer:
             )
         except ConditionFailed:
             current = find_head(self.backend, self.head.address)
-            if current is None or current.version[:3] != self.head.version[:3]:
+            if current is None or current.edition != self.head.edition:
                 # The call's usage may have been noted after its user was erased.
                 clean_up_after(self.backend, self.head)
                 raise Conflict("The history changed while it was being summarised.") from None

@@ -11,6 +11,7 @@ from turnkeep.core.storage import bodies, ids, jobs
 from turnkeep.core.storage.entries import Entry
 from turnkeep.core.storage.head import SECOND, Head
 from turnkeep.core.storage.jobs import Job
+from turnkeep.core.storage.records import record_key
 from turnkeep.core.storage.sweep import delete_under
 from turnkeep.errors import StorageUnavailable
 from turnkeep.stores.protocol import LAST, Check, ConditionFailed, Delete, Item, Put, Update
@@ -64,7 +65,7 @@ def forget(backend: Backend, head: Head, job: Job) -> None:
     for turn_id in job.data["turns"]:
         delete_under(backend, head.events, f"{head.generation}{turn_id}/")
     if job.data["records"]:
-        keys = [head.history_key(f"turn/{turn_id}") for turn_id in job.data["turns"]]
+        keys = [record_key(head, turn_id) for turn_id in job.data["turns"]]
         stored = [item.key for item in store.get(keys) if item]
         # The blobs go first, since only the records say which turns may have any.
         for key in stored:

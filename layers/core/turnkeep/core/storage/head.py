@@ -15,7 +15,7 @@ from typing import Any
 
 from turnkeep.core.backend import Backend
 from turnkeep.core.storage import ids
-from turnkeep.errors import SessionNotFound
+from turnkeep.errors import Conflict, SessionNotFound
 from turnkeep.rules.names import Address, digest
 from turnkeep.stores.protocol import Item, Key, Value
 
@@ -139,9 +139,14 @@ class Head:
         return f"events/{self.birth}"
 
     @property
+    def edition(self) -> tuple[str, int, int]:
+        """Differs after any change to the history but an append."""
+        return self.birth, self.clears, self.edits
+
+    @property
     def version(self) -> tuple[str, int, int, int]:
         """Differs after any change to the history."""
-        return self.birth, self.clears, self.edits, self.length
+        return *self.edition, self.length
 
     @property
     def expires(self) -> int:
@@ -209,3 +214,7 @@ def read_head(backend: Backend, address: Address) -> Head:
 
 def no_session(address: Address) -> SessionNotFound:
     return SessionNotFound(f"There is no session `{address.id}`.")
+
+
+def changed_by_another() -> Conflict:
+    return Conflict("Another writer has changed this session. Load it again.")

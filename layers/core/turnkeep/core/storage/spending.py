@@ -16,3 +16,9 @@ def pay(backend: Backend, head: Head, spend_id: str, usage: Usage, *, turns: int
         backend.meter.record(spend)
     except StorageUnavailable:
         backend.observe("usage_lost", {"session_id": head.address.id, **usage.to_dict()})
+
+
+def check_budgets(backend: Backend, head: Head) -> None:
+    """Raise `BudgetExceeded`, for work that was admitted earlier and is only now paid for."""
+    if backend.meter:
+        backend.meter.check_budgets(head.address.tenant, head.address.user)

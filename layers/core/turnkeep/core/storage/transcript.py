@@ -99,7 +99,7 @@ def _read_page(backend: Backend, head: Head, positions: range) -> list[Entry]:
             for entry, position in zip(entries, positions, strict=False)
         ):
             return entries
-        if read_head(backend, head.address).version[:3] != head.version[:3]:
+        if read_head(backend, head.address).edition != head.edition:
             raise Conflict(
                 "The session changed while it was being read. Try again.", retryable=True
             )

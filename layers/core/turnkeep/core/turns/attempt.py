@@ -93,10 +93,14 @@ class Attempt:
         if stopped.done():
             raise stopped.result() or Cancelled
 
-    def spend(self, usage: Usage) -> None:
-        """Count a model call. Its usage item is written beside whatever the turn does next."""
+    def count(self, usage: Usage) -> None:
+        """Add tokens to the turn's own totals."""
         self.spent += usage
         self.record.usage = (self.record.tokens + usage).to_list()
+
+    def spend(self, usage: Usage) -> None:
+        """Count a model call. Its usage item is written beside whatever the turn does next."""
+        self.count(usage)
         if self.backend.meter:
             lease, number = self.journal.lease, len(self._payments)
             turns = int(self.record.attempt == 1 and not number)

@@ -17,6 +17,7 @@ from turnkeep.core.storage.records import (
     queue_key,
     record_key,
 )
+from turnkeep.core.storage.spending import check_budgets
 from turnkeep.core.turns.claims import bury_unrecorded, close_open_turn
 from turnkeep.core.turns.journal import Journal
 from turnkeep.core.turns.loading import Loaded, check_limits, read_request, start
@@ -180,8 +181,7 @@ def _run(lease: Lease, record: TurnRecord, deadline: float) -> bool:
     request, loaded = read_request(backend, head, record.id), Loaded.read(backend, head)
     try:
         builder = loaded.builder(request)
-        if backend.meter:
-            backend.meter.check_budgets(head.address.tenant, head.address.user)
+        check_budgets(backend, head)
     except (InvalidRequest, ModelError, BudgetExceeded) as error:
         Journal.read(lease, record).close("failed", error)
         return True

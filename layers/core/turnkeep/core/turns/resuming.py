@@ -12,6 +12,7 @@ from turnkeep.core.storage import ids, jobs
 from turnkeep.core.storage.head import Head, read_head
 from turnkeep.core.storage.lease import Lease, Taken
 from turnkeep.core.storage.records import TurnRecord, request_key
+from turnkeep.core.storage.spending import check_budgets
 from turnkeep.core.turns.claims import Patience, bury_unrecorded
 from turnkeep.core.turns.follow import Followed
 from turnkeep.core.turns.journal import Journal, ending_jobs
@@ -164,8 +165,7 @@ def _go_on(lease: Lease, record: TurnRecord, answers: Sequence[Answer], how: Sen
     backend, head = lease.backend, lease.head
     request, loaded = read_request(backend, head, record.id), Loaded.read(backend, head)
     builder = loaded.builder(request)
-    if backend.meter:
-        backend.meter.check_budgets(head.address.tenant, head.address.user)
+    check_budgets(backend, head)
     record.begin_attempt(background=how.background)
     record.tries = 0
     journal = loaded.journal(lease, record, request, is_stored=True)

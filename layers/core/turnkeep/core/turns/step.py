@@ -98,7 +98,7 @@ class Steps:
             return [], values
         through = _before([newest, *context.rounds], kept, newest.last)
         options = self._summarizer(wanted).options()
-        job = jobs.mark_session(head, "summarize", through=through, at=head.version[:3], **options)
+        job = jobs.mark_session(head, "summarize", through=through, at=head.edition, **options)
         return [job], values | {"summary_asked": now}
 
     def _build(self, prompt: Sequence[Message] | None, values: Mapping[str, str] | None) -> Context:
@@ -135,8 +135,7 @@ class Steps:
         except (ModelError, ModelTimeout, TimeoutError) as error:
             if not isinstance(error, ContextOverflow):
                 summarizer.note_failure()
-        attempt.record.usage = (attempt.record.tokens + summarizer.used).to_list()
-        attempt.spent += summarizer.used
+        attempt.count(summarizer.used)
 
     def _summarizer(self, wanted: SummarySettings) -> Summarizer:
         plan = self._attempt.plan

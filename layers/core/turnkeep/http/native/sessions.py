@@ -4,13 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from turnkeep.accounts.caller import EVERYONE
+from turnkeep.accounts.caller import EVERYONE, check_user
 from turnkeep.core import history, listing, sessions
 from turnkeep.core.storage.head import read_head
 from turnkeep.core.storage.records import TurnRequest
 from turnkeep.core.turns.options import Sending
 from turnkeep.core.turns.preview import preview
-from turnkeep.errors import InvalidRequest
 from turnkeep.http.native.fields import Name, NewMessages, Paging, given, limit_token
 from turnkeep.http.request import Request
 from turnkeep.http.routes import Query, Routes
@@ -157,12 +156,10 @@ def fork_session(request: Request, id: str, body: Fork) -> dict[str, Any]:
     `to_user` needs an API key.
     """
     limit_token(request, [] if body.to_user is None else ["to_user"])
-    if body.to_user == EVERYONE:
-        raise InvalidRequest("`to_user` must name one user, not `*`.", param="to_user")
     address = request.address(id)
     if request.caller.by_token:
         request.caller.require_agent(read_head(request.backend, address).agent)
-    user = address.user if body.to_user is None else check_name(body.to_user, "to_user")
+    user = address.user if body.to_user is None else check_user(body.to_user, "to_user")
     to = Address(address.tenant, user, sessions.new_id() if body.id is None else body.id)
     request.admit_session()
     return _shown(request, sessions.fork(request.backend, address, to, body.through_round))
