@@ -5,7 +5,7 @@ import pytest
 from tests.support.script import Gate, Say
 from tests.support.stores import CountingStore, dump
 from turnkeep import SessionNotFound
-from turnkeep.core.storage import jobs
+from turnkeep.core.storage import forgetting, jobs
 from turnkeep.stores.protocol import Key
 
 SUMMARY = {"trigger": {"rounds": 4}, "keep": {"rounds": 1}, "model": "small"}
@@ -43,6 +43,24 @@ def test_an_expired_session_is_swept_by_whoever_next_uses_the_store(chats):
     other.send("hi")
     other.wait()
     assert "secret" not in repr(dump(chats.store))
+
+
+def test_what_a_crashed_rewind_left_is_removed_by_whoever_next_uses_the_store(chats, monkeypatch):
+    session = chats.create(1)
+    session.send("secret " * 100_000)
+    with monkeypatch.context() as crashed:
+        # The rewind is stored, with its job already due, and its process does not do the job.
+        crashed.setattr(forgetting, "BACKSTOP", 0)
+        crashed.setattr(forgetting, "forget_now", lambda *_: None)
+        session.rewind(1)
+    assert "secret" in repr(dump(chats.store))
+
+    other = chats.new(session_id="other", store=CountingStore(chats.store))
+    other.send("hi")
+    other.wait()
+
+    is_left = "secret" in repr(dump(chats.store))
+    assert not is_left
 
 
 def test_a_deployments_jobs_are_left_to_it(chats):

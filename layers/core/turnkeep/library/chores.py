@@ -5,16 +5,18 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable
+from typing import get_args
 
 from turnkeep.core import worker
 from turnkeep.core.backend import Backend
+from turnkeep.core.storage.jobs import Kind
 from turnkeep.errors import TurnkeepError
 from turnkeep.stores.protocol import Key
 
 POLL_SECONDS = 60
 
 # A deployment may share the store. Its turns, notices and summaries need its own models and tools.
-_ANYONES = ("sweep", "trim", "expire", "erase")
+_ANYONES = tuple(kind for kind in get_args(Kind) if kind not in ("run", "notify", "summarize"))
 _OWN = (*_ANYONES, "summarize")
 
 _log = logging.getLogger("turnkeep")
